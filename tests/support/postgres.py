@@ -24,6 +24,7 @@ host    all clear_text   127.0.0.1/32 password
 host    all trusted      127.0.0.1/32 trust
 hostssl all by_cert      127.0.0.1/32 cert
 host    all all          127.0.0.1/32 scram-sha-256
+host    replication all  127.0.0.1/32 scram-sha-256
 """
 
 
@@ -118,13 +119,16 @@ class Postgres:
     def stop(self, mode="fast"):
         self._run(self.programs / "pg_ctl", "-D", "data", "-m", mode, "-w", "stop")
 
+    def crash(self):
+        if (self.folder / "data/postmaster.pid").exists():
+            self.stop("immediate")
+
     def __enter__(self):
         self.start()
         return self
 
     def __exit__(self, *_):
-        if (self.folder / "data/postmaster.pid").exists():
-            self.stop("immediate")
+        self.crash()
         shutil.rmtree(self.folder)
 
 
