@@ -7,41 +7,59 @@ branding:
 # No input has a default here: mutex.py must see what was not given.
 inputs:
   command:
-    description: "lock, unlock or check. release is a deprecated name for unlock."
+    description: "lock, unlock, check, wait, break, freeze or thaw. Default: lock. release is a deprecated name for unlock."
   id:
-    description: "The lock's name."
+    description: "The lock's name. For freeze and thaw, a pattern in which * stands for anything."
   all:
     description: "In place of id: ids, one a line, of which every one is taken or none."
   any:
     description: "In place of id: ids, one a line, of which the first free one is taken."
   slots:
     description: "With id: how many jobs may hold it at once."
+  shared:
+    description: "Hold it together with other readers. A plain lock has it alone. Default: false."
+  scope:
+    description: "job, or run to hold the lock across all the jobs of this workflow run. Default: job."
+  fencing-token:
+    description: "With scope: run, the first job's output of that name. The step fails unless that acquisition still stands."
   reason:
-    description: "Why, for whoever finds the lock held."
+    description: "Why, for whoever finds the lock held. break and freeze need it."
   owner:
     description: "Whose lock it is. Only the same owner may unlock a named lock."
   expiration:
-    description: "The lease, in seconds or with units (15m), or never. Default: 60; 600 on git refs."
+    description: "The lease, in seconds or with units (15m), or never. Default: 60; 600 on git refs; 1h with scope: run; never for a freeze."
+  min-hold:
+    description: "Keep the lock until this long after it was taken, even if the job ends sooner."
   max-wait:
     description: "How long to wait, or forever. Default: -1, as long as the lease, not counting time behind a running job."
   poll-interval:
     description: "The longest gap between two looks while waiting. Default: 10."
   fail-on-timeout:
     description: "Whether the step fails when the lock is not acquired. Default: true."
+  priority:
+    description: "0 to 9. Wait ahead of everyone with a lower one. Default: 0."
+  supersede:
+    description: "This job's order, such as its run number. Of the waiters that give one, only the highest stays."
+  fail-on-superseded:
+    description: "Whether the step fails when it is superseded. Default: true."
   renew:
     description: "Keep the lease alive while the job runs. Default: true."
   reentrant:
     description: "Let the owner back into a lock that it holds. Such a lock outlasts the job. Default: false."
   auto-release:
     description: "Give the lock back when the job ends. Default: true."
+  allow:
+    description: "With freeze: owners, one a line, who may still lock."
+  now:
+    description: "With break: free the lock at once, even though its holder may still be running. Default: false."
   disable-pr-updates:
     description: "Post no comments on the pull request. Default: false."
   slack-channel:
     description: "The Slack channel to announce locks in. Needs SLACK_BOT_TOKEN."
   MUTEX_DATABASE_URL:
-    description: "The store: a postgres:// URL or github://OWNER/REPO. The environment variable comes first."
+    description: "The store: a postgres:// or mutex:// URL, or github://OWNER/REPO. The environment variable comes first."
   GITHUB_TOKEN:
-    description: "For comments and git refs. The environment variable comes first. Default: the job's own."
+    description: "For comments, git refs and asking about other runs. The environment variable comes first. Default: the job's own."
   SLACK_BOT_TOKEN:
     description: "A Slack bot token with chat:write. The environment variable comes first."
   action:
@@ -61,7 +79,7 @@ inputs:
 
 outputs:
   status:
-    description: "locked, released, failed or skipped."
+    description: "locked, released, superseded, free, broken, frozen, thawed, failed or skipped."
     value: ${{ steps.mutex.outputs.status || 'failed' }}
   acquired:
     description: "true or false."
@@ -88,9 +106,10 @@ runs:
 
     # Before the lock is taken, so that no lock is ever without its post step.
     - if: steps.prepare.outputs.layout == 'runner'
-      uses: ./../../_temp/mutex-post-step
+      uses: ./../../_temp/_runner_file_commands/mutex-post-step
       with:
         step: ${{ steps.prepare.outputs.step }}
+        start: ${{ steps.prepare.outputs.start }}
       env:
         MUTEX_INPUT_MUTEX_DATABASE_URL: ${{ inputs.MUTEX_DATABASE_URL }}
         MUTEX_INPUT_GITHUB_TOKEN: ${{ inputs.GITHUB_TOKEN }}
@@ -102,6 +121,7 @@ runs:
       uses: ./.mutex-post-step
       with:
         step: ${{ steps.prepare.outputs.step }}
+        start: ${{ steps.prepare.outputs.start }}
       env:
         MUTEX_INPUT_MUTEX_DATABASE_URL: ${{ inputs.MUTEX_DATABASE_URL }}
         MUTEX_INPUT_GITHUB_TOKEN: ${{ inputs.GITHUB_TOKEN }}
@@ -112,10 +132,11 @@ runs:
     # exec, because a cancellation signals the step's first process alone.
     - id: mutex
       shell: bash
-      run: exec "$MUTEX_PYTHON" "$RUNNER_TEMP/$MUTEX_STEP/mutex.py" --action main "$RUNNER_TEMP/$MUTEX_STEP"
+      run: exec "$MUTEX_PYTHON" "$RUNNER_TEMP/$MUTEX_START" --action main "$RUNNER_TEMP/$MUTEX_STEP"
       env:
         MSYS2_ENV_CONV_EXCL: MUTEX_ # or bash on Windows rewrites an id that looks like a path
         MUTEX_PYTHON: ${{ steps.prepare.outputs.python }}
+        MUTEX_START: ${{ steps.prepare.outputs.start }}
         MUTEX_STEP: ${{ steps.prepare.outputs.step }}
         MUTEX_INPUT_JOB_TOKEN: ${{ github.token }}
         MUTEX_INPUT_COMMAND: ${{ inputs.command }}
@@ -132,6 +153,15 @@ runs:
         MUTEX_INPUT_RENEW: ${{ inputs.renew }}
         MUTEX_INPUT_REENTRANT: ${{ inputs.reentrant }}
         MUTEX_INPUT_AUTO_DASH_RELEASE: ${{ inputs.auto-release }}
+        MUTEX_INPUT_SHARED: ${{ inputs.shared }}
+        MUTEX_INPUT_PRIORITY: ${{ inputs.priority }}
+        MUTEX_INPUT_SUPERSEDE: ${{ inputs.supersede }}
+        MUTEX_INPUT_FAIL_DASH_ON_DASH_SUPERSEDED: ${{ inputs.fail-on-superseded }}
+        MUTEX_INPUT_MIN_DASH_HOLD: ${{ inputs.min-hold }}
+        MUTEX_INPUT_SCOPE: ${{ inputs.scope }}
+        MUTEX_INPUT_FENCING_DASH_TOKEN: ${{ inputs.fencing-token }}
+        MUTEX_INPUT_ALLOW: ${{ inputs.allow }}
+        MUTEX_INPUT_NOW: ${{ inputs.now }}
         MUTEX_INPUT_DISABLE_DASH_PR_DASH_UPDATES: ${{ inputs.disable-pr-updates }}
         MUTEX_INPUT_SLACK_DASH_CHANNEL: ${{ inputs.slack-channel }}
         MUTEX_INPUT_MUTEX_DATABASE_URL: ${{ inputs.MUTEX_DATABASE_URL }}

@@ -51,7 +51,7 @@ jobs:
           max-wait: 0
       - name: The post step is in the runner's temp folder, not in the workspace
         run: |
-          test -f "$RUNNER_TEMP/mutex-post-step/hook.cjs"
+          test -f "$RUNNER_TEMP/_runner_file_commands/mutex-post-step/hook.cjs"
           test ! -e .mutex-post-step
       - id: refused
         uses: ./

@@ -5,6 +5,9 @@ inputs:
   step:
     description: The name of the folder that this use of the Action has
     required: true
+  start:
+    description: The script that starts mutex.py
+    required: true
 
 runs:
   using: node24

@@ -17,6 +17,7 @@ function save(name, value) {
 
 function remember() {
   save("MUTEX_FOLDER", path.join(env.RUNNER_TEMP, env.INPUT_STEP));
+  save("MUTEX_START", path.join(env.RUNNER_TEMP, env.INPUT_START));
   for (const [name, value] of Object.entries(env)) {
     if (SETTING.test(name)) save(`SETTING_${name}`, value);
   }
@@ -31,7 +32,7 @@ function finish(folder) {
     else if (!SETTING.test(name)) settings[name] = value;
   }
   const python = JSON.parse(fs.readFileSync(interpreter, "utf8"));
-  const argv = [path.join(folder, "mutex.py"), "--action", "post", folder];
+  const argv = [env.STATE_MUTEX_START, "--action", "post", folder];
   const post = spawnSync(python, argv, { cwd: folder, env: settings, stdio: "inherit" });
   if (post.error) console.log(`::error::mutex could not run its post step (${post.error.code})`);
   process.exitCode = post.status ?? 1;
