@@ -199,6 +199,43 @@ def test_pull_requests_and_paged_comments(github):
     assert (len(first.body), last["body"], last["user"]["type"]) == (100, "Released", "Bot")
 
 
+def test_a_token_reaches_only_what_it_was_granted(github):
+    github.pulls.open(7)
+    github.runs.report(1)
+    paths = ["pulls/7", "issues/7", "issues/7/comments", "actions/runs/1/attempts/1"]
+    paths += ["git/ref/heads/main", "collaborators/octocat/permission"]
+
+    def statuses(**grants):
+        token = github.token_with(**grants)
+        return [call(github, "GET", f"{REPO}/{path}", token=token).status for path in paths]
+
+    assert statuses() == [403, 403, 403, 403, 403, 200]
+    assert statuses(pull_requests="read") == [200, 403, 200, 403, 403, 200]
+    assert statuses(actions="read", contents="write") == [403, 403, 403, 200, 200, 200]
+    change = (LOCK, ABSENT, github.source_commit)
+    assert swap(github, change, token=github.token_with(pull_requests="write")) == "FORBIDDEN"
+    assert swap(github, change, token=github.token_with(contents="write")) == "ok"
+
+
+def test_each_attempt_of_a_run_has_its_own_status(github):
+    github.runs.finish(5, conclusion="cancelled")
+    github.runs.report(5, attempt=2, status="waiting")
+    first, second, third = (
+        call(github, "GET", f"{REPO}/actions/runs/5/attempts/{attempt}") for attempt in (1, 2, 3)
+    )
+    assert (first.body["status"], first.body["conclusion"]) == ("completed", "cancelled")
+    assert (second.body["status"], second.body["conclusion"]) == ("waiting", None)
+    assert third.status == 404
+
+
+def test_a_collaborators_permission_is_coarser_than_the_role(github):
+    github.collaborators.roles.update(ann="maintain", bob="triage")
+    assert [
+        call(github, "GET", f"{REPO}/collaborators/{login}/permission").body["permission"]
+        for login in ("ann", "bob", "mallory")
+    ] == ["write", "read", "none"]
+
+
 def answer_wrongly(github):
     github.inject(lambda request: Response(200, [{"ref": LOCK}]))
     call(github, "GET", f"{REPO}/git/matching-refs/locks/")

@@ -14,11 +14,13 @@ import re
 import tempfile
 
 from support import github_schemas as schemas
+from support.github_access import SCOPES, Collaborators, allows
 from support.github_database import BOT, GitDatabase
 from support.github_errors import NOT_ACCESSIBLE, error
 from support.github_git import ABSENT, BareRepository, Commit, Person
 from support.github_graphql import answer_graphql
 from support.github_pulls import PullRequests
+from support.github_runs import WorkflowRuns
 from support.http import Response, Server
 
 QUOTA = 1000
@@ -63,7 +65,14 @@ class GitHub(Server):
             self.source_commit = self.commit("Start the project", age=DAY)
             self.set_ref("refs/heads/main", self.source_commit)
         self.pulls, self._database = PullRequests(self), GitDatabase(self)
-        self._routes = {("GET", ""): self._describe, **self._database.routes, **self.pulls.routes}
+        self.runs, self.collaborators = WorkflowRuns(), Collaborators()
+        self._routes = {("GET", ""): self._describe}
+        for part in (self._database, self.pulls, self.runs, self.collaborators):
+            self._routes.update(part.routes)
+        self._grants = {
+            self.token: dict.fromkeys(SCOPES, "write"),
+            self.read_only_token: dict.fromkeys(SCOPES, "read"),
+        }
         self._quota_reset = int(self.now()) + 3600
         self._used = {"core": 0, "graphql": 0}
 
@@ -74,6 +83,13 @@ class GitHub(Server):
     @property
     def api(self):
         return f"{self.address}/repos/{self.repository}"
+
+    def token_with(self, **grants):
+        """A job's token under `permissions:`, as in token_with(pull_requests="read")."""
+        assert set(grants) <= set(SCOPES)
+        token = f"ghs_StandInSecretNumber{len(self._grants)}"
+        self._grants[token] = grants
+        return token
 
     def refs(self, prefix="refs/"):
         """Full name to SHA, never lagging."""
@@ -119,25 +135,22 @@ class GitHub(Server):
 
     def answer(self, request):
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        known = scheme.lower() in ("bearer", "token") and token in (
-            self.token,
-            self.read_only_token,
-        )
+        grants = self._grants.get(token) if scheme.lower() in ("bearer", "token") else None
         if not request.headers.get("User-Agent"):
             return error(403, "Please make sure your request has a User-Agent header")
-        if not known:
+        if grants is None:
             hidden = not scheme and not is_graphql(request)
             return error(404, "Not Found") if hidden else error(401, "Bad credentials")
         if is_graphql(request):
-            response = answer_graphql(self, request, may_write=token == self.token)
+            response = answer_graphql(self, request, may_write=allows(grants, "/git/", True))
         else:
-            response = _conditional(request, self._answer_rest(request, token == self.token))
+            response = _conditional(request, self._answer_rest(request, grants))
         if response.status != 304:
             request.cost_quota = True
             self._used[_resource(request)] += 1
         return response
 
-    def _answer_rest(self, request, may_write):
+    def _answer_rest(self, request, grants):
         if not (found := self._route(request)):
             self.violations.append(f"{request}: no such endpoint in the stand-in")
             return error(404, "Not Found")
@@ -151,7 +164,7 @@ class GitHub(Server):
             return error(status, "Moved Permanently", {"Location": url}, url=url)
         if repository != self.repository.lower():
             return error(404, "Not Found")
-        if request.write and not may_write:
+        if not allows(grants, route, request.write):
             return error(403, NOT_ACCESSIBLE)
         if route.startswith("/git/") and not self.source_commit:
             return error(409, "Git Repository is empty.")

@@ -23,11 +23,17 @@ class PullRequests:
             ("PATCH", "/issues/comments/{comment_id}"): self._edit_comment,
         }
 
-    def open(self, number, body=None, labels=()):
-        """Opens a pull request, or replaces its description and labels."""
-        labels = [padded("label", name=name) for name in labels]
-        self._pulls[str(number)] = {"number": number, "body": body, "labels": labels}
+    def open(self, number, body=None, labels=(), login="octocat", association="MEMBER"):
+        """Opens or replaces a pull request, and returns the event that a run would get for it."""
+        pull = self._pulls[str(number)] = {
+            "number": number,
+            "body": body,
+            "labels": [padded("label", name=name) for name in labels],
+            "user": padded("simple-user", login=login, type="User"),
+            "author_association": association,
+        }
         self._threads.setdefault(str(number), [])
+        return {"number": number, "pull_request": pull}
 
     def comment(self, number, body, login="octocat", association="MEMBER"):
         kind = "Bot" if login.endswith("[bot]") else "User"
