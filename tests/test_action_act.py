@@ -121,7 +121,9 @@ def test_a_workspace_wiped_after_locking(act, cli):
     locking["env"]["RUNNER_TEMP"] = temp
     wipe = {"run": "find . -mindepth 1 -delete"}
     log = act.run(workflow(job=[CHECKOUT, link, locking, wipe, link]))
-    assert "Post ./../../_temp/_runner_file_commands/mutex-post-step" in log and "Released 'a'" in log
+    assert (
+        "Post ./../../_temp/_runner_file_commands/mutex-post-step" in log and "Released 'a'" in log
+    )
     assert held(cli) == {}
 
 

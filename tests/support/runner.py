@@ -26,7 +26,7 @@ from support.processes import free_port, until
 
 BASH = [shutil.which("bash"), "--noprofile", "--norc", "-e", "-o", "pipefail"]
 NODE = shutil.which("node")
-FILES = ("GITHUB_OUTPUT", "GITHUB_STATE", "GITHUB_STEP_SUMMARY")
+FILES = ("GITHUB_ENV", "GITHUB_OUTPUT", "GITHUB_STATE", "GITHUB_STEP_SUMMARY")
 
 
 def load(text):
@@ -56,7 +56,7 @@ def expand(mapping, context):
 
 
 def read_pairs(path):
-    """A GITHUB_OUTPUT or GITHUB_STATE file."""
+    """A GITHUB_ENV, GITHUB_OUTPUT or GITHUB_STATE file."""
     pairs, lines = {}, iter(Path(path).read_bytes().decode().split("\n"))
     for line in filter(None, lines):
         name, kind, rest = re.fullmatch("(.+?)(=|<<)(.*)", line).groups()
@@ -167,6 +167,7 @@ class Use(Log):
         if self._step is None:
             return True
         succeeded = self._step.wait()
+        self._job.env.update(read_pairs(self._step.files["GITHUB_ENV"]))
         for name, value in read_pairs(self._step.files["GITHUB_OUTPUT"]).items():
             self._context[f"steps.{self._id}.outputs.{name}"] = value
         return succeeded
@@ -222,6 +223,11 @@ class Job:
     def use(self, inputs, ok=True, **options):
         return self.start(inputs, **options).wait(ok)
 
+    def mutex(self, arguments, ok=True):
+        """A `run:` step that calls the command."""
+        log, script = Log(), f"exec python3 -m mutex {arguments}"
+        return log.check(Step(self, [*BASH, "-c", script], {"PYTHONPATH": ROOT}, log).wait(), ok)
+
     def end(self, ok=True, log=None):
         """Runs the post steps as for a nested action: `with:` and `env:` come out empty."""
         log, succeeded = log or Log(), True
@@ -271,6 +277,9 @@ class Runner:
             "GITHUB_API_URL": github.address if github else f"http://127.0.0.1:{free_port()}",
             "GITHUB_SERVER_URL": "https://github.example",
             "GITHUB_REPOSITORY": "acme/app",
+            "GITHUB_WORKFLOW": "Deploy",
+            "GITHUB_ACTOR": "octocat",
+            "GITHUB_RUN_ATTEMPT": "1",
             "GITHUB_JOB": "deploy",
             **env,
         }
