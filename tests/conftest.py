@@ -1,24 +1,48 @@
+import gc
 import os
 
 import pytest
 
-from support.cli import Mutex
+from support.cli import COMMAND, ROOT, Mutex, clean_env
 from support.github import GitHub
 from support.postgres import Pgbouncer, Postgres, fresh_database
+from support.quick import QUICK, is_quick
+from support.warm import WarmPython
 
 QUEUED_STORES = ["sqlite", "postgres", "pgbouncer", "server"]
+# The shared clusters never crash, and each of their databases lasts for one test.
+DISPOSABLE = "fsync = off\nfull_page_writes = off\nautovacuum = off"
+
+gc.set_threshold(50_000)  # GitHub's schemas are a million objects, none of them garbage
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start Python afresh for every command")
+    parser.addoption("--quick", action="store_true", help="only the tests in support/quick.py")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.option.quick and collection_path.match("test_*.py"):
+        return collection_path.name not in QUICK or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.quick:
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
 
 
 @pytest.fixture(scope="session")
 def postgres():
     """Our own cluster, for tests that need its certificates or its login rules."""
-    with Postgres() as cluster:
+    with Postgres(settings=DISPOSABLE) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="session")
 def old_postgres():
-    with Postgres(os.environ["MUTEX_TEST_OLD_BIN"]) as cluster:
+    with Postgres(os.environ["MUTEX_TEST_OLD_BIN"], DISPOSABLE) as cluster:
         yield cluster
 
 
@@ -46,10 +70,15 @@ def github():
         yield standin
 
 
+@pytest.fixture(scope="session")
+def warm(pytestconfig):
+    return None if pytestconfig.option.cold else WarmPython(COMMAND, ROOT, clean_env(os.devnull))
+
+
 @pytest.fixture
-def cli(tmp_path):
+def cli(tmp_path, warm):
     """The command, with no store configured."""
-    with Mutex(tmp_path) as mutex:
+    with Mutex(tmp_path, warm) as mutex:
         yield mutex
 
 

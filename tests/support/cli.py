@@ -78,8 +78,9 @@ class Running:
 
 
 class Mutex:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, warm=None):
+        """With `warm`, a support.warm.WarmPython, run() saves starting Python where it can."""
+        self.folder, self.warm = folder, warm
         self.home = folder / "home"
         self.home.mkdir(exist_ok=True)
         self.env = clean_env(self.home)
@@ -88,17 +89,21 @@ class Mutex:
 
     def run(self, *args, code=0, env=None, input=""):
         """Runs it to the end, and checks the exit code unless that is None."""
-        done = subprocess.run(
-            [*self.command, *map(str, args)],
-            env={**self.env, **(env or {})},
-            cwd=self.folder,
-            input=input,
-            capture_output=True,
-            encoding="utf-8",
-            errors="surrogateescape",
-            start_new_session=True,
-            timeout=120,
-        )
+        args, env = [*map(str, args)], {**self.env, **(env or {})}
+        if self.warm and not input and self.warm.suits(self.command, args, env):
+            done = self.warm.run(args, env, self.folder, timeout=120)
+        else:
+            done = subprocess.run(
+                [*self.command, *args],
+                env=env,
+                cwd=self.folder,
+                input=input,
+                capture_output=True,
+                encoding="utf-8",
+                errors="surrogateescape",
+                start_new_session=True,
+                timeout=120,
+            )
         assert "Traceback" not in done.stderr and "unexpected" not in done.stderr, done.stderr
         assert code in (None, done.returncode), f"exit {done.returncode}: {done.stderr}"
         return done

@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support.cli import ROOT
+from support.cli import ROOT, clean_env
+from support.warm import WarmPython
 
 RELEASE = "bdaa0d1e19bbd80d665f219546b36533cfe8e4c0"
 
@@ -49,6 +50,11 @@ def old_command():
     return [sys.executable, str(old_script().with_name("command.py"))]
 
 
+@functools.cache
+def _warm():
+    return WarmPython(old_command(), old_script().parent, clean_env(os.devnull))
+
+
 def old_copy(cli):
     """A twin of a support.cli.Mutex that runs 1.0.0.
 
@@ -56,5 +62,25 @@ def old_copy(cli):
     So `old_copy(cli).serve()` puts an old server in front of both.
     """
     twin = copy.copy(cli)
-    twin.command = old_command()
+    twin.command, twin.warm = old_command(), cli.warm and _warm()
     return twin
+
+
+def without_profiles(cli):
+    """A twin that goes straight to the store, while `cli` goes through its server."""
+    twin = copy.copy(cli)
+    twin.env = {**cli.env, "XDG_CONFIG_HOME": str(cli.folder / "no-profiles")}
+    return twin
+
+
+def both_copies(cli, route):
+    """(1.0.0, today's file) on cli's store. Each uses the other's server, if the route has it."""
+    old = old_copy(cli)
+    if route == "old_client_new_server":
+        cli.serve()
+        return old, without_profiles(cli)
+    if route == "new_client_old_server":
+        old.serve()
+        return without_profiles(old), cli
+    assert route == "direct"
+    return old, cli
