@@ -42,17 +42,21 @@ def service_folder():
     return folder
 
 
-def sql(url, statement, **parameters):
-    """Runs a statement on a connection of its own."""
+def session(url):
     parts = urlsplit(url)
-    with pg8000.native.Connection(
+    return pg8000.native.Connection(
         unquote(parts.username),
         password=unquote(parts.password or ""),
         host=parts.hostname,
         port=parts.port or 5432,
         database=parts.path[1:],
         ssl_context=parse_qs(parts.query).get("sslmode", ["disable"]) != ["disable"],
-    ) as connection:
+    )
+
+
+def sql(url, statement, **parameters):
+    """Runs a statement on a connection of its own."""
+    with session(url) as connection:
         return connection.run(statement, **parameters)
 
 

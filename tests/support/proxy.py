@@ -1,4 +1,4 @@
-"""A loopback TCP relay that can slow a link, silence it, or lose a reply."""
+"""A loopback TCP relay that can slow a link, silence it, lose a reply, or act as a pooler does."""
 
 import contextlib
 import queue
@@ -6,6 +6,14 @@ import socket
 import threading
 import time
 from urllib.parse import urlsplit
+
+TLS_HELLO = b"\x16"
+
+
+def fatal_error(code, text):
+    """PostgreSQL's ErrorResponse."""
+    fields = f"SFATAL\0VFATAL\0C{code}\0M{text}\0\0".encode()
+    return b"E" + (len(fields) + 4).to_bytes(4, "big") + fields
 
 
 class Proxy:
@@ -18,8 +26,11 @@ class Proxy:
         self._silent = False
         self._losses = []
         self._preludes = {}
+        self._interceptions = []
+        self._ignoring_direct_tls = False
         self.requests = []  # the first bytes that the client sent in each round trip
         self.lost = 0
+        self.intercepted = 0
 
     def url(self, url):
         """The same database, by way of this relay."""
@@ -47,6 +58,14 @@ class Proxy:
         """The next request with these bytes is held back until the action is done."""
         self._preludes[marker] = action
 
+    def intercept(self, marker, answer=b""):
+        """The next request with these bytes never arrives: it gets this answer, and a hang-up."""
+        self._interceptions.append((marker, answer))
+
+    def ignore_direct_tls(self):
+        """A connection that opens with a TLS hello hears nothing, as from PgBouncer 1.23."""
+        self._ignoring_direct_tls = True
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
@@ -54,7 +73,7 @@ class Proxy:
                 threading.Thread(target=self._relay, args=(client,), daemon=True).start()
 
     def _relay(self, client):
-        link = {"dead": False, "asking": False, "loss": None}
+        link = {"dead": False, "asking": False, "loss": None, "new": True}
         with contextlib.suppress(OSError), client, socket.create_connection(self._target) as server:
             self._sockets |= {client, server}
             for sock in (client, server):
@@ -73,11 +92,14 @@ class Proxy:
         sender.start()
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
-                link["dead"] |= self._silent
+                hello = link.pop("new", False) and data.startswith(TLS_HELLO)
+                link["dead"] |= self._silent or (hello and self._ignoring_direct_tls)
                 if link["dead"]:
                     continue
                 if is_request:
                     self._note_request(data, link)
+                    if self._intercepts(data, source):
+                        break
                 elif link["loss"]:
                     link["loss"]()
                     self.lost += 1
@@ -97,6 +119,15 @@ class Proxy:
                 self._losses.remove(loss)
                 link["loss"] = loss[1]
                 break
+
+    def _intercepts(self, data, client):
+        for marker, answer in self._interceptions:
+            if marker in data:
+                self._interceptions.remove((marker, answer))
+                self.intercepted += 1
+                client.sendall(answer)
+                return True
+        return False
 
     def _deliver(self, in_flight, sink):
         with contextlib.suppress(OSError):
