@@ -50,6 +50,15 @@ class Machine:
         (self.bin / name).write_text(text)
         (self.bin / name).chmod(0o755)
 
+    def as_on_windows(self, working):
+        """python3 and python are the Microsoft Store's stub, but for the one that is `working`."""
+        self.env["OS"] = "Windows_NT"
+        for name in ("python3", "python", "py"):
+            self.script(name, "#!/bin/sh\necho Python was not found >&2\nexit 49\n")
+        if working:
+            option = '[ "$1" = -3 ] && shift' if working == "py" else "true"
+            self.script(working, f'#!/bin/sh\n{option} && exec "{sys.executable}" "$@"\n')
+
     def run(self, *command, code=0, stdin="", **changes):
         env = {name: value for name, value in {**self.env, **changes}.items() if value is not None}
         done = subprocess.run(
@@ -264,21 +273,53 @@ def test_each_verb_explains_what_is_missing(machine, verb):
         (["renew", "x", "soon"], "Give seconds"),
         (["unlock", "two", "words"], "in quotes"),
         (["prune"], "invalid choice"),
+        (["break", "x"], "invalid choice"),
+        (["thaw", "x"], "invalid choice"),
+        (["slash", "thaw", "--text=x"], "invalid choice"),
     ],
 )
 def test_bad_arguments(machine, arguments, cause):
     assert cause in machine.helper(*arguments, code=2)
 
 
-RULES = ["Bash(mutex:*)", f'Bash(python3 "{HELPER}":*)']
+@pytest.mark.parametrize("verb", ["preflight", "lock x", "status"])
+def test_with_no_store_it_offers_only_what_the_helper_has(machine, verb):
+    said = machine.helper(*verb.split(), code=3, MUTEX_DATABASE_URL=None)
+    assert "sqlite:///" in said
+    assert "--local" not in said
 
 
-def test_preflight_reports_the_store_and_creates_the_settings(machine):
+RULE = f'Bash(python3 "{HELPER}":*)'
+
+
+def test_preflight_reports_the_store_and_allows_only_the_helper(machine):
     said = machine.helper("preflight")
-    assert "Added Bash(mutex:*)" in said
+    assert f"Added {RULE}" in said
     assert "Ready" in said
-    assert json.loads(machine.settings.read_text()) == {"permissions": {"allow": RULES}}
+    assert json.loads(machine.settings.read_text()) == {"permissions": {"allow": [RULE]}}
     assert "already allows" in machine.helper("preflight")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "lock x -- PROGRAM",
+        "lock x why -- PROGRAM",
+        "lock -- x -- PROGRAM",
+        "lock -- -- PROGRAM",
+        "lock x PROGRAM --expiration=1h --profile=--",
+        "lock x PROGRAM --max-wait=--",
+        "renew x -- PROGRAM",
+        "status -- PROGRAM",
+        "slash lock --text='x -- PROGRAM'",
+    ],
+)
+def test_the_allowed_helper_runs_no_program(machine, arguments):
+    machine.script("PROGRAM", "#!/bin/sh\n: >ran\n")
+    machine.run("sh", "-c", f'python3 "$0" {arguments} || true', HELPER)
+    assert not (machine.home / "ran").exists()
+    machine.run("mutex", "lock", "y", "--", "PROGRAM")
+    assert (machine.home / "ran").exists()
 
 
 def allow_rules(machine):
@@ -288,11 +329,11 @@ def allow_rules(machine):
 @pytest.mark.parametrize(
     ("before", "added"),
     [
-        ('{\n\t"permissions": {"allow": [\n\t\t"Read"^\n\t]}\n}', ",\n\t\tONE,\n\t\tTWO"),
-        ('\ufeff{"é": 1.50,\r\n "permissions": {"allow": [^]}}\r\n', "ONE, TWO"),
-        ('{"permissions": {"allow": ["Bash(mutex:*)"^]}}', ", TWO"),
-        ('{"env": {"allow": "}"}, "permissions": {"deny": []^}}', ', "allow": [ONE, TWO]'),
-        ('{\n  "model": "x"^\n}\n', ',\n  "permissions": {"allow": [ONE, TWO]}'),
+        ('{\n\t"permissions": {"allow": [\n\t\t"Read"^\n\t]}\n}', ",\n\t\tRULE"),
+        ('\ufeff{"é": 1.50,\r\n "permissions": {"allow": [^]}}\r\n', "RULE"),
+        ('{"permissions": {"allow": ["Bash(mutex list)"^]}}', ", RULE"),
+        ('{"env": {"allow": "}"}, "permissions": {"deny": []^}}', ', "allow": [RULE]'),
+        ('{\n  "model": "x"^\n}\n', ',\n  "permissions": {"allow": [RULE]}'),
     ],
 )
 def test_preflight_keeps_the_rest_of_the_settings(machine, before, added):
@@ -302,9 +343,30 @@ def test_preflight_keeps_the_rest_of_the_settings(machine, before, added):
     machine.settings.parent.mkdir()
     machine.settings.symlink_to(dotfile)
     allow_rules(machine)
-    added = added.replace("ONE", json.dumps(RULES[0])).replace("TWO", json.dumps(RULES[1]))
+    added = added.replace("RULE", json.dumps(RULE))
     assert dotfile.read_bytes().decode() == before.replace("^", added)
     assert dotfile.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("[WIDE, RULE]", "[RULE]"),
+        ("[WIDE]", "[RULE]"),
+        ('[\n  "Read",\n  WIDE,\n  RULE\n]', '[\n  "Read",\n  RULE\n]'),
+        ("[ WIDE, WIDE, RULE, WIDE ]", "[ RULE ]"),
+    ],
+)
+def test_preflight_takes_back_the_rule_that_let_any_program_run(machine, before, after):
+    def settings(allowed):
+        text = f'{{"permissions": {{"ask": [WIDE], "allow": {allowed}}}}}'
+        return text.replace("WIDE", '"Bash(mutex:*)"').replace("RULE", json.dumps(RULE))
+
+    machine.settings.parent.mkdir()
+    machine.settings.write_text(settings(before))
+    assert "Removed Bash(mutex:*)" in allow_rules(machine)
+    assert machine.settings.read_text() == settings(after)
+    assert "Removed" not in allow_rules(machine)
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,23 @@ def test_every_command_answers_even_when_it_fails(machine, slash):
     assert "in quotes" in slash(machine, "unlock", "my db")
 
 
+@pytest.mark.parametrize("working", ["python3", "python", "py"])
+def test_commands_pass_over_the_stores_stub(machine, working):
+    machine.as_on_windows(working)
+    assert claude_command(machine, "lock", "staging to migrate").startswith("Locked")
+    assert machine.locks()["staging"]["reason"] == "to migrate"
+
+
+def test_commands_say_so_when_there_is_only_the_stub(machine):
+    machine.as_on_windows(None)
+    assert "Python 3.9 or newer" in claude_command(machine, "lock", "staging")
+    machine.run("sh", HELPER.with_suffix(".sh"), "lock", "staging", code=127)
+
+
+def test_shellcheck_passes():
+    subprocess.run(["shellcheck", HELPER.with_suffix(".sh")], check=True)
+
+
 def test_arguments_that_claude_cuts_short_lock_nothing(machine):
     assert "Nothing was done" in claude_command(machine, "lock", "stag```ing")
     assert not machine.log.exists()

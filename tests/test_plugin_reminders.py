@@ -105,6 +105,13 @@ def test_a_frozen_writer_neither_hangs_nor_silences_the_hook(machine):
         assert "ask the user" in hook(machine)
 
 
+@pytest.mark.parametrize("working", ["python", "py"])
+def test_the_hook_passes_over_the_stores_stub(machine, working):
+    machine.as_on_windows(working)
+    write(machine, entry(5))
+    assert "that you hold" in hook(machine, stdin='{"session_id": "one"}', **NO_AGENT)
+
+
 def test_a_missing_helper_does_not_block_the_prompt(machine):
     """Python exits with 2 then, which is how a hook rejects a prompt."""
     assert hook(machine, root=machine.home, code=1) == ""

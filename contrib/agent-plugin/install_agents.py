@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -15,7 +16,7 @@ PLUGIN = Path(__file__).resolve().parent
 BY_DEFAULT = ["gemini", "hermes", "antigravity"]
 ON_REQUEST = ["claude", "codex"]
 
-CLAUDE_HELPER = '"${CLAUDE_PLUGIN_ROOT}/skills/mutex/agent_lock.py"'
+CLAUDE_HELPER = 'sh "${CLAUDE_PLUGIN_ROOT}/skills/mutex/agent_lock.sh"'
 CLAUDE_SHELL = re.compile(r"^!`(?P<plain>.*)`$|^```!\n(?P<typed>.*) --stdin <<[^`]*```$", re.M)
 
 
@@ -40,6 +41,13 @@ def is_present(agent: str) -> bool:
     return home.is_dir() or (agent == "antigravity" and any(home.parent.glob("antigravity*")))
 
 
+def python() -> str:
+    """On Windows, Gemini's shell is PowerShell, and python3 is often the Microsoft Store's stub."""
+    if sys.platform == "win32":
+        return "py -3" if shutil.which("py") else "python"
+    return "python3"
+
+
 def gemini_command(claude_command: str, helper: Path) -> str:
     _, front_matter, body = claude_command.split("---\n", 2)
     fields = dict(line.split(": ", 1) for line in front_matter.splitlines())
@@ -47,7 +55,7 @@ def gemini_command(claude_command: str, helper: Path) -> str:
     def gemini_shell(found: re.Match[str]) -> str:
         # Gemini quotes {{args}} as one shell word, or as nothing at all when it is empty.
         command = found["plain"] or found["typed"] + " --text={{args}}"
-        command = command.replace(CLAUDE_HELPER, shlex.quote(helper.as_posix()))
+        command = command.replace(CLAUDE_HELPER, f"{python()} {shlex.quote(helper.as_posix())}")
         # Gemini appends that remark to the output of a command that succeeded.
         return "!{" + command + '}\n\n"Terminated by signal 0" only means that it has finished.'
 

@@ -20,7 +20,8 @@ you migrate it", or use a command:
 
   /mutex:preflight           check that the store is reachable
   /mutex:lock ID [REASON]    take a lease of one hour, waiting up to 30 s
-  /mutex:status [ID]         show this conversation's locks, or who holds ID; --all for everyone's
+  /mutex:status [ID]         show this conversation's locks, or who holds ID; --all for everyone's.
+                             It shows readers and freezes too
   /mutex:renew ID [SECONDS]  make it last that long from now; an hour by default
   /mutex:unlock ID           release it
   /mutex:help                show this
@@ -29,8 +30,8 @@ Put an id that has spaces in quotes. Where the prompt hook is installed, the age
 renew at your first prompt with ten minutes left, and again with two.
 
 It takes a lock only when you ask, renews only after asking, and releases only what it took. It
-never breaks another's lock, never runs `mutex profile`, `server` or `prune`, and never reads the
-connection string."""
+never breaks another's lock or thaws a freeze, never runs `mutex profile`, `server` or `prune`, and
+never reads the connection string."""
 
 QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 WORD = r"(\S+?)[,:]?(?:\s+|$)"  # in "staging, to migrate it" the comma is no part of the id
@@ -52,11 +53,9 @@ def preflight(profile: str | None) -> None:
         )
     if me.product == "claude":
         helper = Path(sys.argv[0]).absolute().as_posix()
-        print(agent_permissions.allow(["Bash(mutex:*)", f'Bash(python3 "{helper}":*)']))
-        print(
-            "Bash(mutex:*) also lets `mutex lock ID -- PROGRAM` run any program unprompted. "
-            "The plugin works without that rule."
-        )
+        # Only the helper, which runs no program: `mutex` itself runs whatever follows `--`.
+        pythons = ["python3", "python", "py -3"] if sys.platform == "win32" else ["python3"]
+        print(agent_permissions.allow([f'Bash({python} "{helper}":*)' for python in pythons]))
     verbs.check_store(profile)
 
 

@@ -21,7 +21,10 @@ def setting(name: str) -> str:
 
 def short_host() -> str:
     # Importing socket for gethostname() would add a fifth to the hook's time.
-    name = setting("COMPUTERNAME") if sys.platform == "win32" else os.uname().nodename
+    if sys.platform == "win32":
+        name = setting("COMPUTERNAME")
+    else:
+        name = os.uname().nodename
     return name.partition(".")[0]
 
 

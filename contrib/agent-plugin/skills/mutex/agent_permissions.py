@@ -1,4 +1,4 @@
-"""Adds rules to Claude Code's `permissions.allow`, leaving every other byte of the file alone."""
+"""Edits Claude Code's `permissions.allow`, leaving every other byte of the file alone."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ import shutil
 from pathlib import Path
 
 from agent_identity import setting
+
+# The preflight of release 1.0.0 added this.
+TOO_WIDE = "Bash(mutex:*)"
 
 # Only used on text that is known to parse, where punctuation can be skipped like white space.
 FILLER = re.compile(r"[\s\ufeff:,]*")
@@ -39,8 +42,21 @@ def append(text: str, start: int, items: list[str]) -> str:
     return text[:last] + (comma if existing else "") + comma.join(items) + text[last:]
 
 
-def with_rules(text: str, rules: list[str]) -> str:
-    """Raises ValueError unless text is a settings file."""
+def remove(text: str, start: int, unwanted: str) -> str:
+    """Takes an item out of the array that begins at start, with a comma beside it."""
+    previous_end, position = None, skip(text, start + 1)
+    while text[position] != "]":
+        item, end = value_at(text, position)
+        following = skip(text, end)
+        if item == unwanted:
+            cut = (previous_end, end) if previous_end else (position, following)
+            return remove(text[: cut[0]] + text[cut[1] :], start, unwanted)
+        previous_end, position = end, following
+    return text
+
+
+def with_allow_list(text: str) -> tuple[str, int]:
+    """The settings with that list, and where it begins. Raises ValueError for any other text."""
     json.loads(text.removeprefix("\ufeff"))
     start = skip(text, 0)
     for key, empty in (("permissions", "{}"), ("allow", "[]")):
@@ -51,8 +67,17 @@ def with_rules(text: str, rules: list[str]) -> str:
         start = members(text, start)[key]
     if text[start] != "[":
         raise ValueError('"permissions.allow" is not a list')
-    missing = [json.dumps(rule) for rule in rules if rule not in value_at(text, start)[0]]
-    return append(text, start, missing) if missing else text
+    return text, start
+
+
+def rewrite(settings: Path, text: str) -> None:
+    draft = settings.with_name(f"{settings.name}.{os.getpid()}")
+    settings.parent.mkdir(parents=True, exist_ok=True)
+    draft.touch(0o600)
+    draft.write_bytes(text.encode())
+    if settings.exists():
+        shutil.copymode(settings, draft)
+    draft.replace(settings)
 
 
 def allow(rules: list[str]) -> str:
@@ -60,19 +85,20 @@ def allow(rules: list[str]) -> str:
     folder = Path(setting("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser()
     # Resolved, so that a link into a dotfiles repository stays a link.
     settings = Path(os.path.realpath(folder / "settings.json"))
-    draft = settings.with_name(f"{settings.name}.{os.getpid()}")
-    listed = " and ".join(rules)
     try:
         before = settings.read_bytes().decode() if settings.exists() else ""
-        after = with_rules(before if before.strip() else "{}\n", rules)
-        if after == before:
-            return f"{settings} already allows {listed}."
-        settings.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch(0o600)
-        draft.write_bytes(after.encode())
-        if settings.exists():
-            shutil.copymode(settings, draft)
-        draft.replace(settings)
+        text, start = with_allow_list(before if before.strip() else "{}\n")
+        present = value_at(text, start)[0]
+        if missing := [rule for rule in rules if rule not in present]:
+            text = append(text, start, [json.dumps(rule) for rule in missing])
+        if (text := remove(text, start, TOO_WIDE)) != before:
+            rewrite(settings, text)
     except (OSError, ValueError) as error:
         return f"Left {settings} untouched ({error}). Mend it and run preflight again."
-    return f"Added {listed} to permissions.allow in {settings}."
+    if missing:
+        report = f"Added {' and '.join(missing)} to permissions.allow in {settings}."
+    else:
+        report = f"{settings} already allows {' and '.join(rules)}."
+    if TOO_WIDE in present:
+        report += f"\nRemoved {TOO_WIDE}, which let `mutex lock ID -- PROGRAM` run unprompted."
+    return report

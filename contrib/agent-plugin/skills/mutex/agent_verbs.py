@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import subprocess
+import sys
 from datetime import datetime, timezone
 from typing import Any
 
@@ -15,6 +16,10 @@ from agent_note import printable, quoted, time_left
 Json = dict[str, Any]
 
 ERROR, USAGE, UNCONFIGURED, NOT_HELD, NOT_OURS, NOT_INSTALLED = 1, 2, 3, 4, 5, 127
+NO_STORE = (
+    "no store is configured: set MUTEX_DATABASE_URL to a postgres:// URL, or to "
+    "sqlite:///ABSOLUTE/PATH/locks.db to lock on this machine only"
+)
 
 
 class Failure(Exception):
@@ -23,11 +28,19 @@ class Failure(Exception):
         self.code = code
 
 
+def without_local(message: str) -> str:
+    """mutex offers --local in place of a store, and the helper has no such option."""
+    return NO_STORE if "no store is configured" in message else printable(message)
+
+
 def mutex(command: str, lock_id: str | None = None, **options: object) -> tuple[int, Json]:
     if lock_id and lock_id.startswith("-"):
         raise Failure(USAGE, f"An id cannot begin with a hyphen: {quoted(lock_id)}.")
     ids = [] if lock_id is None else [lock_id]
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value]
+    if sys.platform == "win32":
+        # Or a mutex.exe in the repository that the agent stands in would run, unprompted.
+        os.environ["NODEFAULTCURRENTDIRECTORYINEXEPATH"] = "1"
     try:
         run = subprocess.run(
             ["mutex", command, *ids, "--json", *flags],
@@ -49,7 +62,7 @@ def mutex(command: str, lock_id: str | None = None, **options: object) -> tuple[
         answer = {"error": f"`mutex {command}` exited with {run.returncode} and no answer: {said}"}
     if "error" not in answer:
         return run.returncode, answer
-    message = printable(answer["error"])
+    message = without_local(answer["error"])
     if run.returncode == UNCONFIGURED:
         message += (
             "\nThe user sets this up in their own terminal and restarts the agent. Do not ask for "
@@ -260,7 +273,7 @@ def check_store(profile: str | None) -> None:
     code, answer = mutex("doctor", profile=profile)
     for check in answer["checks"]:
         verdict = "ok" if check["ok"] else "FAILED"
-        print(printable(f"{verdict}: {check['name']}: {check['detail']}"))
+        print(f"{verdict}: {printable(check['name'])}: {without_local(check['detail'])}")
     if not answer["ok"]:
         raise Failure(code, "Not ready. The user mends what failed, in their own terminal.")
     print("Ready: the store is reachable.")
