@@ -8,37 +8,63 @@
 # ///
 """Advisory locks for CI jobs, scripts and coding agents. Start with `python3 mutex.py help`.
 
-Each section uses only those above it.
+Why there is never a second holder
+
+1. A store grants an id only while nobody holds it, by its own clock, and checks that in the write
+   itself (_may_take). This rests on a transaction, or on git's compare-and-swap, and on a store
+   that loses no commit and whose clock does not leap ahead.
+2. (id, created) names one acquisition for good. Every renewal and release is pinned to that pair,
+   so a late or repeated one cannot touch a successor. A take carries a random `attempt`, by which
+   it knows its own lock after a lost reply.
+3. A holder counts its lease from before it sent the last write that was confirmed (_deadline), so
+   its own deadline comes first. Nobody shortens a lease that work is counting on.
+4. A wrapped program is stopped by that deadline, by a guard that waits for nothing (_Guard).
+5. A break forbids renewal and leaves the expiry alone. So the lock passes on only when its holder
+   lets go, or when 3 and 4 have stopped it. Only `break --now` and `unlock` cut that short.
+6. Tokens come from a counter that moves in the write that grants.
+
+Release 1.0.0 and releasetools/mutex know one row an id, and nothing else excludes them. Readers,
+and a holder that is being stopped, therefore stand behind a cover: a row with a reserved owner
+that lasts as long as any of them (_cover). The store itself refuses a frozen id. Priority is part
+of the one arrival number that every waiter obeys. Whatever else is new is kept in `details`, which
+old copies never read; where they are missing, we assume that work may be running.
+
+Each section uses only those above it, and imports a slow module where it is used.
 
     Contract       version, limits, exit codes, errors
     Records        lock, waiter, request, state: immutable values
     Input          what people type, checked and turned into requests
     Rules          who gets, keeps and gives up a lock; pure
+    Formats        records as they are stored and sent
     Stores         what every store does: report state, and write while a guard holds
-    Connections    from a pasted URL to an authenticated PostgreSQL session
+    Settings       from a pasted URL to a PostgreSQL server and how to talk to it
+    Connections    an authenticated session with the primary
     PostgreSQL     the main store
     SQLite         the store for one machine
     Web            HTTP requests that carry a token, to GitHub and Slack
     Git refs       the store for workflows that have no database
-    Locks          the operations and the one wait loop, over any store
-    Configuration  the store's URL and the profiles file
-    Server         a pool of connections, offered over TCP
-    Client         that server as a store; which store a command uses
+    Locks          the operations, over any store
+    Waiting        the one wait loop
     Holding        keeping a lease alive
+    Protocol       the store's calls over TCP, and a server as a store
+    Configuration  which store: the URL and the profiles file
     Programs       running a program that cannot outlive its lock
     Reporting      text and JSON
-    Python         `with mutex.lock(...)`
+    Statistics     where the waiting goes: figures, a page, and metrics
+    Server         a pool of connections, offered over TCP
+    Python         `with mutex.lock(...)`, and Client
     Notices        pull request comments and Slack
     Action         the GitHub Action
     CLI            the command line
-
-Start-up is most of what a user waits for, so a module that only some commands need is imported
-where it is used.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import contextvars
+import copy
+import fnmatch
 import functools
 import json
 import math
@@ -46,9 +72,10 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TextIO, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TextIO, TypeVar
 
 if TYPE_CHECKING:
     import argparse
@@ -56,36 +83,65 @@ if TYPE_CHECKING:
     import socketserver
     import sqlite3
     import ssl
-    import threading
     import urllib.request
+    from concurrent.futures import Future
     from datetime import timedelta
+
+    _Time = float | str | timedelta
 
 # ==================================================================================================
 # Contract
 # ==================================================================================================
 
-__version__ = "1.0.0"
-__all__ = ["ConfigError", "Held", "LockLost", "MutexError", "NotAcquired", "UsageError", "lock"]
+__version__ = "1.1.0"
+__all__ = [
+    "Client",
+    "ConfigError",
+    "Durations",
+    "Entry",
+    "Freeze",
+    "Held",
+    "History",
+    "Listing",
+    "LockLost",
+    "LockStats",
+    "MutexError",
+    "NotAcquired",
+    "Outcome",
+    "Queue",
+    "Record",
+    "Stats",
+    "Status",
+    "Totals",
+    "UsageError",
+    "Waiter",
+    "lock",
+]
 
 _MAX_ID = 255
 _MAX_OWNER = 255
 _MAX_REASON = 4000
 _MAX_IDS = 100
+_MAX_PRIORITY = 9
+_MAX_INTEGER = 2**63 - 1
 _MAX_SECONDS = 36525 * 86400  # 100 years
 
 _DEFAULT_LEASE = 60
 _DEFAULT_RENEWAL = 3600
-_DEFAULT_POLL = 10
+_DEFAULT_POLL = 10.0
 _HISTORY_DAYS = 30
 
 _CONNECT_TIMEOUT = 10.0
 _REPLY_TIMEOUT = 5.0
+_REPORT_TIMEOUT = 60.0
 _HEARTBEAT = 7  # a waiter shows that it is alive at least this often, in seconds
 _WAITER_LIFE = 2 * _HEARTBEAT  # and is passed over after this much silence
 _WAITER_MEMORY = 600  # but gets its place back if it returns within this time
+_FRONT = 40  # behind so many others, a waiter holds no connection between two looks
 
 _EXIT_NOT_HELD = 4
 _EXIT_OTHER_OWNER = 5
+_EXIT_HELD_TOO_LONG = 124
 _EXIT_CANNOT_RUN = 126
 _EXIT_NOT_FOUND = 127
 
@@ -111,9 +167,11 @@ class ConfigError(MutexError):
 
 
 class NotAcquired(MutexError):
-    """The wait ended without the lock."""
+    """The wait ended without the lock. `outcome` is held, frozen or superseded."""
 
     exit_code = _EXIT_NOT_HELD
+    outcome = "held"
+    holder: Record | None = None
 
 
 class LockLost(MutexError):
@@ -132,7 +190,7 @@ class _Unavailable(MutexError):
 
 
 class _Log:
-    """Where the lower sections send remarks. Each front end has its own; this one drops them."""
+    """Where the lower sections send remarks. This one drops them. None may block for long."""
 
     def debug(self, text: str) -> None:
         pass
@@ -149,6 +207,41 @@ def _clock() -> float:
     if sys.platform == "win32":
         return time.monotonic()
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class _Clock:
+    """Time and chance for the wait loop and the keeper, so that a simulator can supply both."""
+
+    def now(self) -> float:
+        return _clock()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def random(self) -> float:
+        return os.urandom(1)[0] / 256
+
+
+def _in_background(call: Callable[[], _T]) -> Callable[[float], _T]:
+    """Starts a call, and returns a function that waits so many seconds for its result."""
+    results: list[_T | Exception] = []
+
+    def run() -> None:
+        try:
+            results.append(call())
+        except Exception as error:
+            results.append(error)
+
+    def result(seconds: float) -> _T:
+        thread.join(seconds)
+        outcome = results[0] if results else TimeoutError("timed out")
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return result
 
 
 def _readable(descriptors: Iterable[int], seconds: float) -> list[int]:
@@ -174,7 +267,30 @@ def _user_path(variable: str, default: str, name: str) -> str:
 # when it never ends.
 
 _NEVER = 253402214400000  # 9999-12-31
-_SHARED = "shared"  # in place of a lock's attempt, once its owner has re-entered it
+_READERS, _STOPPING = "mutex:readers", "mutex:stopping"  # the owners of covers
+
+
+class _Caller(NamedTuple):
+    """Who asked, beside the owner. In a workflow, the actor and the workflow's name."""
+
+    user: str | None = None
+    pid: int | None = None
+    program: str | None = None
+
+
+class _Work(NamedTuple):
+    """Something that runs under a lock."""
+
+    attempt: str
+    stoppable: bool  # a program that is stopped on loss; other work is only told
+    interval: float = 0  # seconds between its signs of life; 0 if it gives none
+
+
+class _Ending(NamedTuple):
+    how: str  # released, expired, unlocked or broken
+    by: str | None = None
+    reason: str = ""
+    if_idle: bool = False  # only while no work runs under the lock
 
 
 class _Lock(NamedTuple):
@@ -189,7 +305,19 @@ class _Lock(NamedTuple):
     host: str | None = None
     url: str | None = None
     attempt: str | None = None
-    renewing: bool = False  # its job, program or block is still running
+    renewing: bool = False  # its job, program or block is still running, and renews it
+    reentered: bool = False
+    shared: bool = False
+    rank: int | None = None  # --supersede
+    caller: _Caller = _Caller()
+    work: tuple[_Work, ...] | None = None  # None: an old copy has a part in it, so nobody knows
+    renewed: int | None = None
+    ending: _Ending | None = None  # it has been told to stop, and cannot be renewed
+    cover: int | None = None  # the `created` of the row that it stands behind
+
+    @property
+    def pin(self) -> tuple[str, int]:
+        return self.id, self.created
 
 
 class _Request(NamedTuple):
@@ -205,10 +333,26 @@ class _Request(NamedTuple):
     url: str | None = None
     reentrant: bool = False
     renewing: bool = False
+    shared: bool = False
+    priority: int = 0
+    rank: int | None = None
+    caller: _Caller = _Caller()
+    work: tuple[_Work, ...] | None = None
+    parents: tuple[tuple[str, int], ...] = ()  # the pins of the locks that it runs under
+    frozen: tuple[str, ...] = ()  # ids that it cannot take for now, and so does not queue for
+
+
+class _Rival(NamedTuple):
+    """The waiter or holder with a higher rank."""
+
+    rank: int
+    owner: str | None
+    host: str | None
+    url: str | None
 
 
 class _Waiter(NamedTuple):
-    """A request in the queue. The fields after `lapses` are read only for people."""
+    """A request in the queue. `ids` and `need` are what it could take now."""
 
     attempt: str
     ids: Sequence[str]
@@ -219,19 +363,52 @@ class _Waiter(NamedTuple):
     reason: str = ""
     host: str | None = None
     url: str | None = None
+    shared: bool = False
+    priority: int = 0
+    rank: int | None = None
+    caller: _Caller = _Caller()
+    nested: bool = False
+    wants: tuple[tuple[str, ...], int] | None = None  # its ids and need, once a freeze is over
+    rival: _Rival | None = None  # it has been superseded
+
+
+class _Freeze(NamedTuple):
+    key: str  # random; lets a retry recognise its own
+    pattern: str
+    reason: str
+    by: str
+    allow: tuple[str, ...]
+    created: int = 0
+    expires: int = _NEVER
+    thawed_by: str | None = None
 
 
 class _State(NamedTuple):
-    """The locks on `ids`, and in order of arrival everyone who waits for one of them."""
+    """The acquisitions of `ids`, the freezes in force, and the waiters in order.
+
+    Unless it is detailed it has only the front of the queue, which is all that a plan depends on:
+    the first len(ids) live waiters for each id (for a reader, the first writers), and the caller.
+    """
 
     ids: tuple[str, ...]
     now: int = 0
     locks: tuple[_Lock, ...] = ()
     waiters: tuple[_Waiter, ...] = ()
     slack: int = 0  # how far off `now` may be; an expired lock is left alone that long
+    freezes: tuple[_Freeze, ...] = ()
+    ahead: int = 0  # live waiters before the caller, those that are left out included
+    slots: tuple[str, ...] = ()  # held slots of the first id, where they were asked for
+
+    def holding(self, lock_id: str) -> list[_Lock]:
+        """Live ones first."""
+        locks = (lock for lock in self.locks if lock.id == lock_id)
+        return sorted(locks, key=lambda lock: (lock.expires <= self.now, lock.created))
 
     def lock(self, lock_id: str) -> _Lock | None:
-        return next((lock for lock in self.locks if lock.id == lock_id), None)
+        return next(iter(self.holding(lock_id)), None)
+
+    def waiter(self, attempt: str) -> _Waiter | None:
+        return next((waiter for waiter in self.waiters if waiter.attempt == attempt), None)
 
 
 class _Plan(NamedTuple):
@@ -243,6 +420,20 @@ class _Plan(NamedTuple):
     keeping: tuple[str, ...]  # ids that the request already holds
     waited: int = 0
     or_queue: bool = False
+    jumps: bool = False  # it passes everyone, since they may be waiting for what it holds
+    with_slots: bool = False
+
+
+class _Renewal(NamedTuple):
+    """A change to acquisitions that stay. With its defaults, a check by way of a write."""
+
+    lease: int | None = 0
+    renewing: bool | None = None
+    reenter: bool = False
+    blind: bool = False  # an old copy re-enters, and will not say when its work ends
+    starts: _Work | None = None
+    ends: str | None = None  # the attempt of work that is over
+    until: int | None = None  # a minimum hold's end, which replaces the expiry (see _renewal_of)
 
 
 class _Reply(NamedTuple):
@@ -250,6 +441,17 @@ class _Reply(NamedTuple):
 
     state: _State
     changed: tuple[_Lock, ...] = ()
+
+
+class _Query(NamedTuple):
+    """A part of the history."""
+
+    id: str | None = None
+    limit: int = 20
+    pattern: str | None = None
+    since: int = _HISTORY_DAYS * 86400  # it had not ended so many seconds ago
+    before: tuple[str, int] | None = None  # it is older than this pin
+    owner: str | None = None
 
 
 class _Entry(NamedTuple):
@@ -265,6 +467,30 @@ class _Entry(NamedTuple):
     waited: int
     ended: int | None
     ending: str | None
+    shared: bool = False
+    caller: _Caller = _Caller()
+    cause: _Ending | None = None  # who ended it by hand
+
+
+class _GivenUp(NamedTuple):
+    """A wait that ended without the lock."""
+
+    ids: tuple[str, ...]
+    since: int
+    ended: int
+    owner: str | None
+    url: str | None
+
+
+class _Usage(NamedTuple):
+    """The history in bulk. Numbers come as text with commas, which is far quicker than rows."""
+
+    now: int
+    acquisitions: int  # ids that were taken together count once, here and in `waited`
+    waited: int
+    samples: tuple[tuple[str, str, str], ...]  # an id, some of its waits, and some of its holds
+    readers: tuple[tuple[str, str], ...]  # an id, and the start and end of each shared hold
+    given_up: tuple[_GivenUp, ...]
 
 
 class _Traits(NamedTuple):
@@ -273,28 +499,16 @@ class _Traits(NamedTuple):
     default_lease: int = _DEFAULT_LEASE
     queued: bool = True
     lag: int = 0  # seconds by which a read may trail a write
+    features: tuple[str, ...] = ()
+
+
+def _ids_of(locks: Iterable[_Lock]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(lock.id for lock in locks))
 
 
 def _timestamp(instant: int) -> str:
     seconds, milliseconds = divmod(instant, 1000)
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{milliseconds:03}Z"
-
-
-def _record_json(lock: _Lock | None, now: int) -> dict[str, Any] | None:
-    """A lock as programs see it, in --json and on the wire. Keys may be added, never changed."""
-    if lock is None:
-        return None
-    return {
-        "id": lock.id,
-        "reason": lock.reason,
-        "owner": lock.owner,
-        "createdAt": _timestamp(lock.created),
-        "expiresAt": _timestamp(lock.expires) if lock.expires < _NEVER else None,
-        "expired": lock.expires <= now,
-        "token": lock.token,
-        "host": lock.host,
-        "url": lock.url,
-    }
 
 
 # ==================================================================================================
@@ -305,6 +519,12 @@ def _record_json(lock: _Lock | None, now: int) -> dict[str, Any] | None:
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
+def _quoted(value: object) -> str:
+    """A value for a message. A long one is not cut, since half a password could not be masked."""
+    text = str(value)
+    return f"'{text}'" if len(text) <= _MAX_ID else f"a text of {len(text)} characters"
+
+
 def _parse_seconds(value: object, name: str, alternatives: str = "") -> int:
     text = str(value).strip().lower()
     with_units = "".join(f"(?:([0-9]{{1,20}}) ?{unit} ?)?" for unit in _UNITS)
@@ -312,11 +532,11 @@ def _parse_seconds(value: object, name: str, alternatives: str = "") -> int:
     if not text or not match:
         raise UsageError(
             f"{name} must be whole seconds (90) or have units (90s, 15m, 1h30m, 7d)"
-            f"{alternatives}, not '{value}'"
+            f"{alternatives}, not {_quoted(value)}"
         )
     seconds = sum(int(count or 0) * size for count, size in zip(match.groups(), _UNITS.values()))
     if seconds > _MAX_SECONDS:
-        raise UsageError(f"{name} may be 100 years at most, not '{value}'")
+        raise UsageError(f"{name} may be 100 years at most, not {_quoted(value)}")
     return seconds
 
 
@@ -337,6 +557,13 @@ def _parse_max_wait(value: object, name: str) -> float | None:
     return math.inf if text == "forever" else _parse_seconds(value, name, ", or be -1 or 'forever'")
 
 
+def _parse_span(value: object, name: str) -> int:
+    seconds = _parse_seconds(value, name)
+    if seconds == 0:
+        raise UsageError(f"{name} must be above 0; for none, leave it out")
+    return seconds
+
+
 def _parse_poll(value: object, name: str) -> float:
     return _parse_seconds(value, name) or 0.1
 
@@ -344,7 +571,9 @@ def _parse_poll(value: object, name: str) -> float:
 def _parse_count(value: object, name: str, least: int, most: int) -> int:
     text = str(value).strip()
     if not re.fullmatch("[0-9]{1,19}", text) or not least <= int(text) <= most:
-        raise UsageError(f"{name} must be a whole number from {least} to {most}, not '{value}'")
+        raise UsageError(
+            f"{name} must be a whole number from {least} to {most}, not {_quoted(value)}"
+        )
     return int(text)
 
 
@@ -369,6 +598,13 @@ def _check_id(value: object) -> str:
     return lock_id
 
 
+def _check_pattern(value: object) -> str:
+    try:
+        return _check_id(value)
+    except UsageError as error:
+        raise UsageError(str(error).replace("a lock id", "a pattern")) from None
+
+
 def _lookalike(lock_id: str) -> str:
     """The id that a reader would take this one for."""
     if not lock_id.isascii():
@@ -382,7 +618,7 @@ def _check_typed_list(ids: Sequence[str], how: str) -> None:
     """A list that was taken for one id would lock none of its members."""
     for lock_id in ids:
         if re.search("[, ]" if len(ids) == 1 else ",( |$)", lock_id):
-            raise UsageError(f"'{lock_id}' reads as a list or a part of one; {how}")
+            raise UsageError(f"{_quoted(lock_id)} reads as a list or a part of one; {how}")
 
 
 def _check_owner(value: object) -> str | None:
@@ -390,80 +626,215 @@ def _check_owner(value: object) -> str | None:
     return None if owner in (None, "") else _check_text(owner, "an owner", _MAX_OWNER)
 
 
-def _check_ids(ids: Sequence[object], slots: int | None = None) -> tuple[str, ...]:
-    checked = [_check_id(lock_id) for lock_id in ids]
-    if slots:
-        checked = [_check_id(f"{checked[0]}#{slot}") for slot in range(1, slots + 1)]
-    if not 1 <= len(checked) <= _MAX_IDS:
-        raise UsageError(f"one request takes 1 to {_MAX_IDS} ids, not {len(checked)}")
+def _slots_of(lock_id: str, count: int = _MAX_IDS) -> list[str]:
+    return [f"{lock_id}#{slot}" for slot in range(1, count + 1)]
+
+
+def _check_ids(ids: Sequence[object]) -> tuple[str, ...]:
+    if not 1 <= len(ids) <= _MAX_IDS:
+        raise UsageError(f"one request takes 1 to {_MAX_IDS} ids, not {len(ids)}")
+    checked = tuple(map(_check_id, ids))
     for lock_id in checked:
         if checked.count(lock_id) > 1:
             raise UsageError(f"the id '{lock_id}' is repeated; name each lock once")
-    return tuple(checked)
+    return checked
 
 
-def _several(
-    ids: Sequence[object], every: Sequence[object], some: Sequence[object], slots: object
-) -> tuple[tuple[str, ...], int]:
-    """The ids and the need, from an id, with or without slots, or from `all` or `any`."""
-    if sum(map(bool, (ids, every, some))) != 1:
-        raise UsageError("give exactly one of id, all and any")
-    if slots is not None and not ids:
-        raise UsageError("slots goes with id, not with all or any")
-    count = None if slots is None else _parse_count(slots, "slots", 1, _MAX_IDS)
-    return _check_ids(ids or every or some, count), len(every) or 1
-
-
-def _decode(kind: str, value: Any) -> Any:
-    """JSON from elsewhere as the type that `kind` spells, in which a record is an array."""
-    if kind.endswith(" | None"):
-        return None if value is None else _decode(kind.removesuffix(" | None"), value)
-    if kind.startswith("tuple[") and isinstance(value, list):
-        return tuple(_decode(kind[len("tuple[") : -len(", ...]")], item) for item in value)
-    records = {record.__name__: record for record in (_Lock, _Request, _Plan)}
-    if kind in records and isinstance(value, list):
-        kinds = (hint.__forward_arg__ for hint in records[kind].__annotations__.values())
-        return records[kind](*map(_decode, kinds, value))
-    if kind == "str":
-        return _check_text(value, "a text field", 1 << 20)
-    scalars = {"bool": (bool,), "int": (int,), "float": (int, float)}
-    if type(value) in scalars.get(kind, ()) and abs(value) < 2**63:
-        return value
-    raise UsageError(f"a field that must be {kind} is not")
+def _remark(text: str | None, limit: int = _MAX_OWNER) -> str | None:
+    """Text that we note unasked, made fit to store: it must never be why a lock fails."""
+    return text[:limit].encode(errors="replace").decode() if text else None
 
 
 def _run_url() -> str | None:
     """The page of the CI run that we are part of."""
     env = os.environ
     github = [env.get(f"GITHUB_{part}") for part in ("SERVER_URL", "REPOSITORY", "RUN_ID")]
-    if all(github):
-        return "{}/{}/actions/runs/{}".format(*github)
-    names = ("CI_JOB_URL", "CI_PIPELINE_URL", "BUILDKITE_BUILD_URL", "BUILD_URL")
-    return next((env[name] for name in names if env.get(name)), None)
+    urls = ["{}/{}/actions/runs/{}".format(*github) if all(github) else None]
+    urls += map(env.get, ("CI_JOB_URL", "CI_PIPELINE_URL", "BUILDKITE_BUILD_URL", "BUILD_URL"))
+    return _remark(next(filter(None, urls), None), _MAX_REASON)
 
 
-def _host_name() -> str:
-    return os.environ.get("COMPUTERNAME", "") if sys.platform == "win32" else os.uname().nodename
+def _host_name() -> str | None:
+    if sys.platform == "win32":
+        return _remark(os.environ.get("COMPUTERNAME"))
+    return _remark(os.uname().nodename)
 
 
-def _new_request(
-    ids: tuple[str, ...], need: int, owner: str | None, reason: object = "", reentrant: bool = False
-) -> _Request:
-    """A request from this process. Its lease is filled in once the store is known."""
-    if reentrant and owner is None:
+def _user_name() -> str | None:
+    import getpass
+
+    with contextlib.suppress(ImportError, KeyError, OSError):  # a user id with no name
+        return _remark(os.environ.get("GITHUB_ACTOR") or getpass.getuser())
+    return None
+
+
+def _this_caller(program: str | None) -> _Caller:
+    return _Caller(_user_name(), os.getpid(), _remark(program and os.path.basename(program)))
+
+
+def _signature(owner: str | None = None) -> str:
+    """Who breaks, unlocks, freezes or thaws, for the record."""
+    return owner or "@".join(filter(None, (_user_name(), _host_name()))) or "someone"
+
+
+_HELD_VARIABLE = "MUTEX_HELD"
+
+
+def _held_variable(pins: Iterable[tuple[str, int]]) -> str:
+    """Tells a nested mutex which locks it runs under: one a line, in ASCII."""
+    return "\n".join(f"{created} {lock_id.encode().hex()}" for lock_id, created in pins)
+
+
+def _parent_pins() -> tuple[tuple[str, int], ...]:
+    lines = re.findall("(?m)^([0-9]{1,15}) ((?:[0-9a-f]{2})+)", os.environ.get(_HELD_VARIABLE, ""))
+    return tuple((bytes.fromhex(name).decode(errors="replace"), int(at)) for at, name in lines)
+
+
+def _new_request(ids: tuple[str, ...], need: int, owner: str | None, reason: str = "") -> _Request:
+    attempt = os.urandom(16).hex()
+    return _Request(attempt, ids, need, _DEFAULT_LEASE, owner, reason, _host_name(), _run_url())
+
+
+class _Options:
+    """What a user gave on the command line, in Python or to the Action, under Python's names.
+
+    None is "not given". `spell` turns a name into the one that this user knows.
+    """
+
+    def __init__(self, given: Mapping[str, Any], spell: Callable[[str], str] = str) -> None:
+        self._given, self.spell = given, spell
+
+    def get(self, name: str, parse: Callable[[Any, str], _T], default: _T) -> _T:
+        value = self._given.get(name)
+        return default if value is None else parse(value, self.spell(name))
+
+    def has(self, name: str) -> bool:
+        return self._given.get(name) is not None
+
+    def is_set(self, name: str) -> bool:
+        value = self._given.get(name)
+        return value is not False and value not in (None, (), [])
+
+    def switch(self, name: str, default: bool = False) -> bool:
+        return self.get(name, lambda value, _: bool(value), default)
+
+    def count(self, name: str, least: int, most: int = _MAX_INTEGER) -> int | None:
+        return self.get(name, lambda value, name: _parse_count(value, name, least, most), None)
+
+    def owner(self) -> str | None:
+        return _check_owner(self._given.get("owner"))
+
+    def reason(self) -> str:
+        return self.get("reason", lambda text, _: _check_text(text, "a reason", _MAX_REASON), "")
+
+    def required_reason(self) -> str:
+        if not self.reason().strip():
+            raise UsageError(f"give a reason in {self.spell('reason')}; those affected are told it")
+        return self.reason()
+
+    def lease(self, default: int | None) -> int | None:
+        return self.get("expiration", _parse_lease, default)
+
+    def max_wait(self, default: float | None) -> float | None:
+        return self.get("max_wait", _parse_max_wait, default)
+
+    def request(self) -> _Request:
+        """From an id, with or without slots, or from `all` or `any`."""
+        every, some = (self._given.get(name) or () for name in ("all", "any"))
+        if isinstance(every, str) or isinstance(some, str):
+            raise UsageError("all and any take a list of ids, not one string")
+        ids = [self._given["id"]] if self.has("id") else []
+        if sum(map(bool, (ids, every, some))) != 1:
+            raise UsageError("give exactly one of id, all and any")
+        if slots := self.count("slots", 1, _MAX_IDS):
+            if not ids:
+                raise UsageError("slots goes with id, not with all or any")
+            ids = _slots_of(_check_id(ids[0]), slots)
+        checked = _check_ids([*ids, *every, *some])
+        return _new_request(checked, len(checked) if every else 1, self.owner(), self.reason())
+
+    def freeze(self) -> _Freeze:
+        allow = self._given.get("allow") or ()
+        if isinstance(allow, str) or len(allow) > _MAX_IDS:
+            raise UsageError(f"{self.spell('allow')} takes a list of up to {_MAX_IDS} owners")
+        owners = tuple(filter(None, map(_check_owner, allow)))
+        if len(owners) < len(allow):
+            raise UsageError(f"an owner in {self.spell('allow')} is blank; is a variable unset?")
+        pattern, by = _check_pattern(self._given.get("id")), _signature(self.owner())
+        return _Freeze(os.urandom(16).hex(), pattern, self.required_reason(), by, owners)
+
+
+class _Order(NamedTuple):
+    """All that a user asks of one lock: the request, and how to wait for it and hold it."""
+
+    request: _Request
+    expiration: float | None = None  # None: the store's default. math.inf: never
+    max_wait: float | None = None  # None: as long as the lease
+    poll: float = _DEFAULT_POLL
+    renew: bool = True
+    inherit: bool = False
+    min_hold: int = 0
+
+
+_CONFLICTS = {
+    ("shared", "any"): "readers never keep each other from an id",
+    ("shared", "slots"): "readers have no limit",
+    ("shared", "reentrant"): "a reader may simply take the lock again",
+    ("shared", "supersede"): "readers do not replace each other",
+    ("shared", "min_hold"): "it would keep no other reader out",
+    ("inherit", "min_hold"): "the outer holder decides when the lock ends",
+    ("reentrant", "min_hold"): "a reentrant lock lasts for its whole lease anyway",
+}
+
+
+def _build_order(options: _Options, caller: _Caller, stoppable: bool | None) -> _Order:
+    """`stoppable` describes the work that will run under the lock, and is None if none will."""
+    for names, why in _CONFLICTS.items():
+        if all(map(options.is_set, names)):
+            raise UsageError(f"{' and '.join(map(options.spell, names))} do not go together: {why}")
+    request = options.request()
+    reentrant, renew = options.switch("reentrant"), options.switch("renew", True)
+    if reentrant and request.owner is None:
         raise UsageError(
             "a reentrant lock needs an owner, to tell whose it is; set the owner option"
         )
-    reason = _check_text(reason, "a reason", _MAX_REASON)
-    attempt = os.urandom(16).hex()
-    return _Request(
-        attempt, ids, need, _DEFAULT_LEASE, owner, reason, _host_name(), _run_url(), reentrant
+    if request.owner in (_READERS, _STOPPING):
+        raise UsageError(f"the owner '{request.owner}' is reserved; choose another")
+    request = request._replace(
+        reentrant=reentrant,
+        renewing=stoppable is not None and renew and not reentrant,
+        shared=options.switch("shared"),
+        priority=options.count("priority", 0, _MAX_PRIORITY) or 0,
+        rank=options.count("supersede", 0),
+        caller=caller,
+        work=() if stoppable is None else (_Work(request.attempt, stoppable),),
+        parents=_parent_pins(),
     )
+    return _Order(
+        request,
+        (options.lease(None) or math.inf) if options.has("expiration") else None,
+        options.max_wait(None),
+        options.get("poll_interval", _parse_poll, _DEFAULT_POLL),
+        renew,
+        options.switch("inherit"),
+        options.get("min_hold", _parse_span, 0),
+    )
+
+
+def _build_watch(options: _Options) -> _Order:
+    """For `wait`, which takes nothing."""
+    request = options.request()._replace(need=0, owner=None, parents=_parent_pins())
+    max_wait = options.max_wait(math.inf)
+    return _Order(request, None, max_wait, options.get("poll_interval", _parse_poll, _DEFAULT_POLL))
 
 
 # ==================================================================================================
 # Rules
 # ==================================================================================================
+
+_THAW_LEAD = 2000  # a frozen waiter queues again this long before the freeze ends
+_MAX_COUNTED = 1000  # no store counts further than this to find a waiter's place
+_PRIORITY_STEP = 2**48  # in arrival numbers
 
 
 def _expiry(now: int, lease: int | None) -> int:
@@ -473,6 +844,102 @@ def _expiry(now: int, lease: int | None) -> int:
 def _holders(state: _State) -> list[_Lock]:
     """The locks that may not be taken over."""
     return [lock for lock in state.locks if lock.expires + state.slack > state.now]
+
+
+def _blockers(state: _State, shared: bool) -> list[_Lock]:
+    return [lock for lock in _holders(state) if not (shared and lock.shared)]
+
+
+def _cover(members: Sequence[_Lock]) -> _Lock:
+    """The one row that stands for an id's acquisitions, which is all that old copies see."""
+    first = members[0]
+    if first.cover is None:
+        return first
+    expires, token = max(it.expires for it in members), max(it.token or 1 for it in members)
+    owner, reason = (
+        (_READERS, "shared") if first.shared else (_STOPPING, _stop_reason(first.ending))
+    )
+    renewing = any(lock.renewing for lock in members)
+    return _Lock(
+        first.id, owner, reason, first.cover, expires, token, None, None, "cover", renewing
+    )
+
+
+def _stop_reason(ending: _Ending | None) -> str:
+    how, by, reason, _ = ending or _Ending("broken")
+    return f"{how} by {by}: {reason}".removesuffix(": ")[:_MAX_REASON]
+
+
+def _uncovered(rows: Iterable[_Lock], members: Sequence[_Lock]) -> tuple[_Lock, ...]:
+    """The acquisitions that these rows stand for. A cover that outlasts them is one itself."""
+    locks = []
+    for row in rows:
+        is_cover = row.owner in (_READERS, _STOPPING)
+        behind = [lock for lock in members if is_cover and (lock.id, lock.cover) == row.pin]
+        locks += behind if any(lock.expires >= row.expires for lock in behind) else [*behind, row]
+    return tuple(locks)
+
+
+def _glob(pattern: str) -> str:
+    """For fnmatch and for SQLite's GLOB: nothing but * is special."""
+    return re.sub(r"[?[]", r"[\g<0>]", pattern)
+
+
+def _matches(pattern: str | None, lock_id: str) -> bool:
+    return pattern is None or fnmatch.fnmatchcase(lock_id, _glob(pattern))
+
+
+def _overlap(pattern: str | None, other: str) -> bool:
+    """Whether some id matches both."""
+    if pattern is None or "*" not in pattern or "*" not in other:
+        return _matches(pattern, other) or _matches(other, pattern or "")
+    (head, *_, tail), (other_head, *_, other_tail) = pattern.split("*"), other.split("*")
+    heads_fit = head.startswith(other_head) or other_head.startswith(head)
+    return heads_fit and (tail.endswith(other_tail) or other_tail.endswith(tail))
+
+
+def _freeze_on(state: _State, lock_id: str, owner: str | None) -> _Freeze | None:
+    """The longest of the freezes that keep this owner from this id."""
+    freezes = (
+        it for it in state.freezes if owner not in it.allow and _matches(it.pattern, lock_id)
+    )
+    return max(freezes, key=lambda freeze: freeze.expires, default=None)
+
+
+def _frozen_until(state: _State, request: _Request) -> _Freeze | None:
+    """The freeze whose end the request cannot go on without. Holders are left to finish."""
+    held = _ids_of(_already_held(state, request))
+    freezes = [_freeze_on(state, each, request.owner) for each in request.ids if each not in held]
+    by_end = sorted(freezes, key=lambda freeze: freeze.expires if freeze else 0)
+    return by_end[request.need - len(held) - 1] if request.need > len(held) else None
+
+
+def _frozen_ids(state: _State, request: _Request) -> tuple[str, ...]:
+    freezes = ((each, _freeze_on(state, each, request.owner)) for each in request.ids)
+    return tuple(each for each, it in freezes if it and it.expires > state.now + _THAW_LEAD)
+
+
+def _as_waiter(request: _Request, now: int) -> _Waiter:
+    """A request queues only for what it could take, so that when frozen it holds nobody up."""
+    ids = tuple(each for each in request.ids if each not in request.frozen)
+    possible = len(ids) >= max(request.need, 1)
+    return _Waiter(
+        request.attempt,
+        ids if possible else request.ids,
+        request.need if possible else 0,
+        _expiry(now, _WAITER_LIFE),
+        now,
+        request.owner,
+        request.reason,
+        request.host,
+        request.url,
+        request.shared,
+        request.priority,
+        request.rank,
+        request.caller,
+        nested=bool(request.parents),
+        wants=(request.ids, request.need) if request.frozen else None,
+    )
 
 
 def _live_waiters(state: _State, ahead_of: str | None = None) -> list[_Waiter]:
@@ -486,133 +953,235 @@ def _live_waiters(state: _State, ahead_of: str | None = None) -> list[_Waiter]:
     return waiters
 
 
-def _share_out(state: _State, waiters: Iterable[_Waiter]) -> tuple[list[_Waiter], set[str]]:
+def _in_line(state: _State) -> list[_Waiter]:
+    """The live waiters as people count them, frozen ones included."""
+    present = (waiter for waiter in state.waiters if waiter.lapses > state.now and not waiter.rival)
+    return [waiter for waiter in present if waiter.need or waiter.wants]
+
+
+def _contenders(state: _State, request: _Request) -> list[_Waiter]:
+    """Those ahead that the request could be in the way of."""
+    ahead = _live_waiters(state, request.attempt)
+    return [waiter for waiter in ahead if not (waiter.shared and request.shared)]
+
+
+def _share_out(
+    state: _State, waiters: Iterable[_Waiter], shared: bool = False
+) -> tuple[list[_Waiter], set[str]]:
     """Each waiter in turn sets aside what it would take. Returns who did, and the ids left over.
 
     One who needs several ids sets aside even a part of them, so it is not starved. An id outside
     the state counts as taken, which errs towards leaving more for those ahead.
     """
-    free = set(state.ids) - {lock.id for lock in _holders(state)}
+    free = set(state.ids) - set(_ids_of(_blockers(state, shared)))
     served = []
     for waiter in waiters:
-        if share := [lock_id for lock_id in waiter.ids if lock_id in free][: waiter.need]:
+        allowed = [each for each in waiter.ids if not _freeze_on(state, each, waiter.owner)]
+        share = [lock_id for lock_id in allowed if lock_id in free][: waiter.need]
+        if share and len(allowed) >= waiter.need:
             free.difference_update(share)
             served.append(waiter)
     return served, free
 
 
 def _is_clear(state: _State) -> bool:
-    """Whether a newcomer would get every id."""
+    """Whether a newcomer would get every id, freezes aside."""
     return len(_share_out(state, _live_waiters(state))[1]) == len(state.ids)
 
 
+def _is_good(lock: _Lock, now: int) -> bool:
+    return lock.expires > now and not lock.ending
+
+
 def _already_held(state: _State, request: _Request) -> tuple[_Lock, ...]:
-    """The live locks of this very request (its reply was lost), or of its owner on re-entry."""
+    """The live locks of this very request (its reply was lost), or of its owner on re-entry.
+
+    One with no token is another tool's, which would release it under whoever had entered.
+    """
     return tuple(
         lock
-        for lock in map(state.lock, request.ids)
-        if lock and lock.expires > state.now
-        if lock.attempt == request.attempt or (request.reentrant and lock.owner == request.owner)
+        for lock_id in request.ids
+        for lock in state.holding(lock_id)
+        if _is_good(lock, state.now)
+        if lock.attempt == request.attempt
+        or (request.reentrant and lock.owner == request.owner and lock.token and not lock.shared)
     )
+
+
+def _waits_for_parent(state: _State, waiter: _Waiter, request: _Request) -> bool:
+    """Whether a waiter cannot go on before the lock that the request runs under is released."""
+    standing = {lock.pin for lock in _holders(state)}
+    held = {pin[0] for pin in request.parents if pin in standing or pin[0] not in state.ids}
+    return len(set(waiter.ids) - held) < waiter.need
 
 
 def _plan(state: _State, request: _Request) -> _Plan | None:
     """What the request may take now: all that it lacks, or nothing."""
-    keeping = tuple(lock.id for lock in _already_held(state, request))
-    ahead = _live_waiters(state, request.attempt)
-    # One who holds a part goes first: those ahead may be waiting for that very part.
-    _, free = _share_out(state, () if keeping else ahead)
+    keeping = _ids_of(_already_held(state, request))
+    ahead = _contenders(state, request)
+    jumps = bool(keeping) or any(_waits_for_parent(state, waiter, request) for waiter in ahead)
+    _, free = _share_out(state, () if jumps else ahead, request.shared)
+    free -= {each for each in free if each in keeping or _freeze_on(state, each, request.owner)}
     lacking = request.need - len(keeping)
     ids = tuple(lock_id for lock_id in request.ids if lock_id in free)[:lacking]
-    if lacking <= 0 or len(ids) < lacking:
+    if lacking <= 0 or len(ids) < lacking or _rival_of(state, request):
         return None
     passing = tuple(waiter.attempt for waiter in ahead if set(waiter.ids) & set(ids))
-    return _Plan(request, ids, passing, keeping)
+    return _Plan(request, ids, passing, keeping, jumps=jumps)
 
 
 def _may_take(state: _State, plan: _Plan) -> bool:
     """The guard on taking. It must hold at the moment of writing."""
+    request = plan.request
+    queued = state.waiter(request.attempt)
     return not (
-        any(lock.id in plan.ids for lock in _holders(state))
-        or any(lock.id not in plan.keeping for lock in _already_held(state, plan.request))
+        any(lock.id in plan.ids for lock in _blockers(state, request.shared))
+        or any(lock.id not in plan.keeping for lock in _already_held(state, request))
+        or any(_freeze_on(state, lock_id, request.owner) for lock_id in plan.ids)
+        or (request.rank is not None and (not queued or queued.rival))
         or any(
             waiter.attempt not in plan.passing and set(waiter.ids) & set(plan.ids)
-            for waiter in _live_waiters(state, plan.request.attempt)
+            for waiter in ([] if plan.jumps else _contenders(state, request))
         )
     )
 
 
-def _granted(plan: _Plan, lock_id: str, created: int, expires: int, token: int) -> _Lock:
-    request = plan.request
-    details = (token, request.host, request.url, request.attempt, request.renewing)
-    return _Lock(lock_id, request.owner, request.reason, created, expires, *details)
+def _granted(request: _Request, lock_id: str, created: int, expires: int, token: int) -> _Lock:
+    return _Lock(
+        lock_id,
+        request.owner,
+        request.reason,
+        created,
+        expires,
+        token,
+        request.host,
+        request.url,
+        request.attempt,
+        request.renewing,
+        shared=request.shared,
+        rank=request.rank,
+        caller=request.caller,
+        work=request.work,
+    )
+
+
+def _rival_of(state: _State, request: _Request) -> _Rival | None:
+    waiter = state.waiter(request.attempt)
+    return waiter.rival if waiter else None
+
+
+def _superseded(state: _State) -> Iterator[_Waiter]:
+    """The waiters that a higher rank has just beaten, as they are to be stored.
+
+    The mark stays, so one that was asleep cannot run after its rival has come and gone.
+    """
+    ranked = [it for it in state.waiters if it.rank is not None and not it.rival]
+    parties: list[tuple[Sequence[str], _Lock | _Waiter]]
+    parties = [(waiter.ids, waiter) for waiter in ranked if waiter.lapses > state.now]
+    parties += [((lock.id,), lock) for lock in _holders(state)]
+    for waiter in ranked:
+        rivals = (party for ids, party in parties if set(ids) & set(waiter.ids))
+        best = max(rivals, key=lambda party: party.rank or 0, default=waiter)
+        if best.rank and best.rank > (waiter.rank or 0):
+            yield waiter._replace(need=0, rival=_Rival(best.rank, best.owner, best.host, best.url))
 
 
 def _unchanged(state: _State, locks: Iterable[_Lock]) -> tuple[_Lock, ...]:
     """Those of these acquisitions that still stand, as they now are."""
-    pinned = {(lock.id, lock.created) for lock in locks}
-    return tuple(lock for lock in state.locks if (lock.id, lock.created) in pinned)
+    pins = {lock.pin for lock in locks}
+    return tuple(lock for lock in state.locks if lock.pin in pins)
 
 
-def _removable(state: _State, locks: Iterable[_Lock], ending: str) -> tuple[_Lock, ...]:
+def _removable(state: _State, locks: Iterable[_Lock], ending: _Ending) -> tuple[_Lock, ...]:
     """The guard on removing. The end of one run releases no lock that another has re-entered."""
-    spared = {
-        "released": [lock for lock in state.locks if lock.attempt == _SHARED],
-        "expired": _holders(state),
-    }.get(ending, [])
-    return tuple(lock for lock in _unchanged(state, locks) if lock not in spared)
+
+    def is_spared(lock: _Lock) -> bool:
+        if ending.how == "expired":
+            return lock in _holders(state)
+        return lock.work != () if ending.if_idle else ending.how == "released" and lock.reentered
+
+    return tuple(lock for lock in _unchanged(state, locks) if not is_spared(lock))
 
 
-def _shared_ids(locks: Iterable[_Lock]) -> list[str]:
-    return [lock.id for lock in locks if lock.attempt == _SHARED]
-
-
-def _renewed(
-    state: _State, locks: Sequence[_Lock], lease: int | None, renewing: bool | None
-) -> tuple[_Lock, ...]:
-    """The guard on renewing, and its result: only a live lease grows, and none shrinks."""
-    return tuple(
-        lock._replace(
-            expires=max(lock.expires, _expiry(state.now, lease)),
-            attempt=_SHARED if lock.id in _shared_ids(locks) else lock.attempt,
-            renewing=lock.renewing if renewing is None else renewing,
+def _renewal_of(lock: _Lock, renewal: _Renewal, now: int) -> _Lock:
+    """One that has been told to stop can only note the end of its work."""
+    if lock.work is not None:
+        lock = lock._replace(work=tuple(it for it in lock.work if it.attempt != renewal.ends))
+    if lock.ending:
+        return lock
+    if lock.work is not None and renewal.starts and renewal.starts not in lock.work:
+        lock = lock._replace(work=(*lock.work, renewal.starts))
+    if renewal.reenter:
+        lock = lock._replace(
+            reentered=True, attempt=None, work=None if renewal.blind else lock.work
         )
+    expires = max(lock.expires, _expiry(now, renewal.lease))
+    if renewal.until and not lock.reentered and not lock.work:
+        expires = renewal.until
+    renewing = lock.renewing if renewal.renewing is None else renewal.renewing
+    counts = renewal.lease != 0 and (expires > lock.expires or lock.work)  # as a sign of life
+    return lock._replace(
+        expires=expires, renewing=renewing, renewed=now if counts else lock.renewed
+    )
+
+
+def _renewed(state: _State, locks: Iterable[_Lock], renewal: _Renewal) -> tuple[_Lock, ...]:
+    """The guard on renewing, and its result: only a live lease is changed."""
+    live = (lock for lock in _unchanged(state, locks) if lock.expires > state.now)
+    return tuple(_renewal_of(it, renewal, state.now) for it in live if it.owner != _STOPPING)
+
+
+def _revoked(state: _State, locks: Iterable[_Lock], ending: _Ending) -> tuple[_Lock, ...]:
+    """These acquisitions, told to stop. The new cover is what fails an old copy's renewal."""
+    return tuple(
+        lock._replace(ending=ending, cover=lock.cover or max(state.now, lock.created + 1))
         for lock in _unchanged(state, locks)
-        if lock.expires > state.now
+        if not lock.ending and lock.owner not in (_READERS, _STOPPING)
     )
 
 
 def _fate(state: _State, lock: _Lock) -> str | None:
     """What became of an acquisition; None while it is still good."""
-    current = state.lock(lock.id)
-    if current is None:
-        return "not-found"
-    if current.created != lock.created:
-        return "superseded"
-    return "expired" if current.expires <= state.now else None
+    for current in _unchanged(state, [lock]):
+        return "expired" if current.expires <= state.now else current.ending and "stopping"
+    others = [other for other in state.holding(lock.id) if not (other.shared and lock.shared)]
+    return "superseded" if others else "not-found"
 
 
-def _refusal(lock: _Lock | None, owner: str | None, token: int | None) -> str | None:
+def _activity(lock: _Lock, now: int) -> str | None:
+    """live, silent, idle or stopping; None where nobody can tell."""
+    if lock.ending or lock.owner == _STOPPING:
+        return "stopping"
+    if lock.work == ():
+        return "idle"
+    interval = min((work.interval for work in lock.work or () if work.interval), default=0)
+    if not interval:
+        return None
+    return "live" if now - (lock.renewed or lock.created) <= interval * 1500 + 1000 else "silent"
+
+
+def _refusal(lock: _Lock, owner: str | None, token: int | None) -> str | None:
     """Why this caller may not unlock or renew a lock; None when it may."""
-    if lock is None:
-        return "not-found"
     if token is not None and lock.token != token:
         return "superseded"
     return "owned-by-another" if lock.owner not in (None, owner) else None
 
 
 def _fencing_token(locks: Iterable[_Lock]) -> int:
-    """Locks taken together share a token; only re-entry can mix them."""
+    """Locks taken together share a token; only re-entry and inheritance can mix them."""
     return max(lock.token or 0 for lock in locks)
 
 
 def _first_in_line(state: _State) -> set[str]:
-    """For each id, the waiter whom a store wakes in the very write that frees it."""
-    first: dict[str, str] = {}
-    for waiter in _live_waiters(state):
-        for lock_id in waiter.ids:
-            first.setdefault(lock_id, waiter.attempt)
-    return {first[lock_id] for lock_id in state.ids if lock_id in first}
+    """Whom a store wakes in the very write that frees an id: everyone up to its first writer."""
+    woken = set()
+    for lock_id in state.ids:
+        for waiter in state.waiters:
+            if lock_id in waiter.ids and waiter.lapses > state.now:
+                woken.add(waiter.attempt)
+                if waiter.need and not waiter.shared:
+                    break
+    return woken
 
 
 def _worth_waking(state: _State) -> set[str]:
@@ -621,27 +1190,306 @@ def _worth_waking(state: _State) -> set[str]:
     return {waiter.attempt for waiter in served + watchers}
 
 
-def _place(state: _State, request: _Request) -> int:
-    return len(_live_waiters(state, request.attempt)) + 1
+def _ahead(state: _State, request: _Request) -> int:
+    return max(state.ahead, len(_live_waiters(state, request.attempt)))
+
+
+def _turns(state: _State, request: _Request) -> int:
+    """About how many hand-offs away the request is."""
+    if request.shared and not _contenders(state, request):
+        return 1
+    return _ahead(state, request) * max(request.need, 1) // len(request.ids) + 1
 
 
 def _next_look(state: _State, request: _Request) -> float:
     """How long a waiter may sleep if nobody wakes it, in seconds.
 
-    No wake-up comes when a lease or a waiter runs out, through a transaction pooler, or from
-    releasetools/mutex. So the nearer the front, the sooner it looks.
+    No wake-up comes when a lease, a waiter or a freeze runs out, through a transaction pooler, or
+    from releasetools/mutex. So the nearer the front, the sooner it looks.
     """
-    ahead = _live_waiters(state, request.attempt)
-    turns = len(ahead) * max(request.need, 1) // len(request.ids) + 1
-    instants = [waiter.lapses for waiter in ahead]
+    turns = _turns(state, request)
+    instants = [waiter.lapses for waiter in _contenders(state, request) if turns <= _FRONT]
     if turns == 1:
-        instants += [lock.expires + state.slack for lock in _holders(state)]
-    return min(turns / 2, _HEARTBEAT, *((instant - state.now + 1) / 1000 for instant in instants))
+        instants += [lock.expires + state.slack for lock in _blockers(state, request.shared)]
+    for freeze in state.freezes:
+        instants += [at for at in (freeze.expires - _THAW_LEAD, freeze.expires) if at > state.now]
+    usual = _HEARTBEAT / 2 if _frozen_until(state, request) else min(turns / 2, _HEARTBEAT)
+    return min([usual, *((instant - state.now + 1) / 1000 for instant in instants)])
+
+
+# ==================================================================================================
+# Formats
+# ==================================================================================================
+# Format 1 is a fixed list of fields, which never changes. Whatever came later goes beside it in
+# `details`, a JSON object that leaves out defaults. No format follows from a record's definition:
+# a field is stored or sent only where it is named here.
+
+_REENTERED = "shared"  # format 1's word, in place of a lock's attempt
+
+
+class _Codec(NamedTuple):
+    read: Callable[[Any], Any]  # from JSON, which may be anybody's
+    write: Callable[[Any], Any] = lambda value: value
+
+
+def _scalar(name: str, *kinds: type) -> _Codec:
+    def read(value: Any) -> Any:
+        if type(value) in kinds and abs(value) <= _MAX_INTEGER:
+            return value
+        raise UsageError(f"a field that must be {name} is not")
+
+    return _Codec(read)
+
+
+def _within(least: int, most: int) -> _Codec:
+    return _Codec(lambda value: _parse_count(_INTEGER.read(value), "a number", least, most))
+
+
+def _text(limit: int) -> _Codec:
+    return _Codec(lambda value: _check_text(value, "a text field", limit))
+
+
+def _optional(codec: _Codec) -> _Codec:
+    return _Codec(
+        lambda value: None if value is None else codec.read(value),
+        lambda value: None if value is None else codec.write(value),
+    )
+
+
+def _array(value: Any, least: int = 0, most: float = math.inf) -> Sequence[Any]:
+    if not isinstance(value, (list, tuple)) or not least <= len(value) <= most:
+        raise UsageError("a field that must be a list is none, or has too few or too many items")
+    return value
+
+
+def _many(codec: _Codec, least: int = 0, most: float = math.inf) -> _Codec:
+    return _Codec(
+        lambda values: tuple(map(codec.read, _array(values, least, most))),
+        lambda values: list(map(codec.write, values)),
+    )
+
+
+def _row(*codecs: _Codec) -> _Codec:
+    return _Codec(lambda row: tuple(it.read(v) for it, v in zip(codecs, _array(row, len(codecs)))))
+
+
+class _Layout(Generic[_T]):
+    """A record as fixed fields in order, and as details by name."""
+
+    def __init__(
+        self, record: Callable[..., _T], fixed: dict[str, _Codec], **details: _Codec
+    ) -> None:
+        self._record, self._fixed, self._details = record, fixed, details
+
+    def fields(self, record: _T) -> list[Any]:
+        return [codec.write(getattr(record, name)) for name, codec in self._fixed.items()]
+
+    def details(self, record: _T) -> dict[str, Any]:
+        plain = self._record(**{name: getattr(record, name) for name in self._fixed})
+        return {
+            name: codec.write(getattr(record, name))
+            for name, codec in self._details.items()
+            if getattr(record, name) != getattr(plain, name)
+        }
+
+    def make(self, fields: Iterable[Any], details: Mapping[str, Any] | None) -> _T:
+        """From fields that need no check. Details that a later release added are left out."""
+        known = ((name, value) for name, value in (details or {}).items() if name in self._details)
+        read = {name: self._details[name].read(value) for name, value in known}
+        return self._record(**dict(zip(self._fixed, fields)), **read)
+
+    def read(self, row: Any) -> _T:
+        fields = [codec.read(value) for codec, value in zip(self._fixed.values(), _array(row))]
+        rest = row[len(self._fixed) :]
+        return self.make(fields, rest[0] if rest and isinstance(rest[0], dict) else None)
+
+    def by_name(self, record: _T) -> dict[str, Any]:
+        return {**dict(zip(self._fixed, self.fields(record))), **self.details(record)}
+
+    def read_by_name(self, values: Mapping[str, Any]) -> _T:
+        return self.read([*(values[name] for name in self._fixed), values])
+
+    def codec(self, detailed: bool = True) -> _Codec:
+        """As an array: the fields, and then the details."""
+        if detailed and self._details:
+            return _Codec(self.read, lambda record: [*self.fields(record), self.details(record)])
+        return _Codec(self.read, self.fields)
+
+
+class _LockLayout(_Layout[_Lock]):
+    def fields(self, record: _Lock) -> list[Any]:
+        return super().fields(record._replace(attempt=_REENTERED) if record.reentered else record)
+
+    def make(self, fields: Iterable[Any], details: Mapping[str, Any] | None) -> _Lock:
+        lock = super().make(fields, details)
+        if lock.attempt != _REENTERED:
+            return lock
+        # An old copy that re-enters leaves the details alone, and so its work is not among them.
+        return lock._replace(
+            attempt=None, reentered=True, work=lock.work if lock.reentered else None
+        )
+
+
+_BOOLEAN = _scalar("true or false", bool)
+_INTEGER = _scalar("a whole number", int)
+_NUMBER = _scalar("a number", int, float)
+_INSTANT = _within(0, _NEVER)
+_LEASE = _optional(_within(0, _MAX_SECONDS))
+_ATTEMPT = _text(64)  # it has to fit in a notification
+_ID, _IDS = _Codec(_check_id), _Codec(lambda ids: _check_ids(_array(ids)))
+_NAME, _PROSE = _text(_MAX_OWNER), _text(_MAX_REASON)
+_PIN = _row(_NAME, _INTEGER)
+# Other tools set no limits, so what a store reports may be longer than what we accept.
+_STORED = _text(_MAX_INTEGER)
+_ANY_TEXT, _ANY_INTEGER = _optional(_STORED), _optional(_INTEGER)
+
+_CALLER = _Layout(
+    _Caller, {"user": _optional(_NAME), "pid": _ANY_INTEGER, "program": _optional(_NAME)}
+).codec()
+_WORK = _Layout(_Work, {"attempt": _ATTEMPT, "stoppable": _BOOLEAN, "interval": _NUMBER}).codec()
+_ALL_WORK = _Codec(  # by attempt, so that SQL can add and remove one
+    lambda works: tuple(map(_WORK.read, dict(works).values())),
+    lambda works: {work.attempt: _WORK.write(work) for work in works},
+)
+_ENDING = _Layout(
+    _Ending, {"how": _ATTEMPT, "by": _optional(_PROSE), "reason": _PROSE}, if_idle=_BOOLEAN
+).codec()
+_RIVAL = _Layout(
+    _Rival, {"rank": _INTEGER, "owner": _ANY_TEXT, "host": _ANY_TEXT, "url": _ANY_TEXT}
+).codec()
+_LOCK = _LockLayout(
+    _Lock,
+    {
+        "id": _STORED,
+        "owner": _ANY_TEXT,
+        "reason": _STORED,
+        "created": _INTEGER,
+        "expires": _INTEGER,
+        "token": _ANY_INTEGER,
+        "host": _ANY_TEXT,
+        "url": _ANY_TEXT,
+        "attempt": _ANY_TEXT,
+        "renewing": _BOOLEAN,
+    },
+    reentered=_BOOLEAN,
+    shared=_BOOLEAN,
+    rank=_INTEGER,
+    caller=_CALLER,
+    work=_ALL_WORK,
+    renewed=_INSTANT,
+    ending=_ENDING,
+    cover=_INSTANT,
+)
+_REQUEST = _Layout(
+    _Request,
+    {
+        "attempt": _ATTEMPT,
+        "ids": _IDS,
+        "need": _within(0, _MAX_IDS),
+        "lease": _LEASE,
+        "owner": _optional(_NAME),
+        "reason": _PROSE,
+        "host": _optional(_NAME),
+        "url": _optional(_PROSE),
+        "reentrant": _BOOLEAN,
+        "renewing": _BOOLEAN,
+    },
+    shared=_BOOLEAN,
+    priority=_within(0, _MAX_PRIORITY),
+    rank=_within(0, _MAX_INTEGER),
+    caller=_CALLER,
+    work=_many(_WORK, 0, 1),
+    parents=_many(_PIN),
+    frozen=_IDS,
+)
+_WAITER = _Layout(
+    _Waiter,
+    {
+        "attempt": _STORED,
+        "ids": _many(_STORED),
+        "need": _INTEGER,
+        "lapses": _INTEGER,
+        "since": _INTEGER,
+        "owner": _ANY_TEXT,
+        "reason": _STORED,
+        "host": _ANY_TEXT,
+        "url": _ANY_TEXT,
+    },
+    shared=_BOOLEAN,
+    priority=_INTEGER,
+    rank=_INTEGER,
+    caller=_CALLER,
+    nested=_BOOLEAN,
+    wants=_row(_IDS, _INTEGER),
+    rival=_RIVAL,
+)
+_FREEZE = _Layout(
+    _Freeze,
+    {
+        "key": _ATTEMPT,
+        "pattern": _ID,
+        "reason": _PROSE,
+        "by": _PROSE,
+        "allow": _many(_NAME, 0, _MAX_IDS),
+        "created": _INSTANT,
+        "expires": _INSTANT,
+        "thawed_by": _optional(_PROSE),
+    },
+)
+_ENTRY = _Layout(
+    _Entry,
+    {
+        "id": _STORED,
+        "token": _INTEGER,
+        "owner": _ANY_TEXT,
+        "reason": _STORED,
+        "host": _ANY_TEXT,
+        "url": _ANY_TEXT,
+        "created": _INTEGER,
+        "waited": _INTEGER,
+        "ended": _ANY_INTEGER,
+        "ending": _ANY_TEXT,
+    },
+    shared=_BOOLEAN,
+    caller=_CALLER,
+    cause=_ENDING,
+)
+_GIVEN_UP = _Layout(
+    _GivenUp,
+    {"ids": _IDS, "since": _INTEGER, "ended": _INTEGER, "owner": _ANY_TEXT, "url": _ANY_TEXT},
+)
+
+
+def _stored_ending(ending: _Ending) -> str:
+    """One that release 1.0.0 can show. The details tell a break from an unlock."""
+    return "unlocked" if ending.how == "broken" else ending.how
+
+
+def _stored_entry(fields: Sequence[Any], details: Mapping[str, Any] | None) -> _Entry:
+    """From a row of history, which has the details of its lock."""
+    cause = {"cause": details["ending"]} if details and "ending" in details else {}
+    return _ENTRY.make(fields, {**(details or {}), **cause})
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
 
 
 # ==================================================================================================
 # Stores
 # ==================================================================================================
+
+# What a store can do beyond release 1.0.0. A server lists those of the store behind it.
+_FEATURES = ("break", "shared", "priority", "supersede", "freeze", "queries", "stats")
+_EVERYONE = "mutex_everyone"  # the channel for word of a break, which every listener hears
+
+
+class _Purpose(NamedTuple):
+    """What a call is for, for a store that keeps a log."""
+
+    operation: str
+    ids: tuple[str, ...] = ()
+    owner: str | None = None
 
 
 class _Store:
@@ -654,69 +1502,113 @@ class _Store:
         self.name = name
         self.option = ""  # what selected it on the command line, if anything did
         self.timeout = _REPLY_TIMEOUT
+        self.purpose: _Purpose | None = None
         self.channel = f"mutex_{os.urandom(8).hex()}"  # where our waiters' wake-ups arrive
 
+    def view(self, timeout: float = 0, purpose: _Purpose | None = None) -> _Store:
+        """The same store over the same connection, for calls on other terms."""
+        view = copy.copy(self)
+        view.timeout, view.purpose = timeout or self.timeout, purpose
+        return view
+
     def traits(self) -> _Traits:
-        return _Traits()
+        return _Traits(features=_FEATURES)
 
     def look(self, ids: tuple[str, ...], detailed: bool) -> _Reply:
-        """The state; who the waiters are and why they wait, only if `detailed`."""
+        """The state. If `detailed`, with the whole queue and the first id's slots."""
         raise NotImplementedError
 
     def take(self, plan: _Plan) -> _Reply:
         """Takes every id and leaves the queue, or takes none (see _may_take)."""
         raise NotImplementedError
 
-    def extend(self, locks: tuple[_Lock, ...], lease: int | None, renewing: bool | None) -> _Reply:
-        """Lengthens leases, and marks as _SHARED those that are passed so (see _renewed)."""
+    def extend(self, locks: tuple[_Lock, ...], renewal: _Renewal) -> _Reply:
+        """See _renewed. Those that have been told to stop are not reported as changed."""
         raise NotImplementedError
 
-    def drop(self, locks: tuple[_Lock, ...], ending: str) -> _Reply:
+    def revoke(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
+        """Tells holders to stop (see _revoked), and wakes their work."""
+        raise NotImplementedError
+
+    def drop(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
         """Removes locks (see _removable), and wakes whoever is _first_in_line."""
         raise NotImplementedError
 
     def queue(self, request: _Request) -> _Reply:
-        """Joins the queue, or keeps the place that the request has."""
+        """Joins the queue (see _as_waiter) or keeps its place, and marks the _superseded."""
         return self.look(request.ids, False)
 
-    def leave(self, request: _Request) -> _Reply:
+    def leave(self, request: _Request, gave_up: bool) -> _Reply:
+        """Leaves the queue, and wakes whoever is then _first_in_line."""
         return self.look(request.ids, False)
 
     def wake(self, attempts: tuple[str, ...]) -> None:
         pass
 
     def wakeups(self, seconds: float) -> list[str]:
-        """The attempts woken on our channel. May return early with none."""
+        """The attempts woken on our channel or on _EVERYONE. May return early with none."""
         time.sleep(seconds)
         return []
 
     def pause(self, request: _Request, seconds: float) -> bool:
-        """Sleeps, and says whether the request was woken."""
+        """Sleeps, and says whether the request was woken, or may have been. May return early."""
         return request.attempt in self.wakeups(seconds)
 
+    def pause_far(self, request: _Request, seconds: float) -> bool:
+        """Sleeps far from the front, as cheaply as may be. True if it kept the place meanwhile."""
+        self.pause(request, seconds)
+        return False
+
+    def keep_places(self, attempts: tuple[str, ...]) -> list[str]:
+        """A heartbeat for many waiters. Returns those that are still far from the front."""
+        return []
+
+    def notifies(self) -> bool:
+        """False where wake-ups are known not to get through."""
+        return True
+
     def listing(self, owner: str | None, expired_only: bool) -> _Reply:
+        """Every lock and, unless `expired_only`, every waiter."""
         raise NotImplementedError
 
-    def history(self, lock_id: str | None, limit: int) -> tuple[_Entry, ...]:
+    def history(self, query: _Query) -> tuple[_Entry, ...]:
+        """Newest first."""
         raise NotImplementedError
+
+    def usage(self, query: _Query) -> _Usage:
+        raise NotImplementedError
+
+    def freeze(self, freeze: _Freeze, lease: int | None) -> tuple[_Freeze, ...]:
+        """Replaces any freeze of the same pattern. Returns it, and then those that it replaced."""
+        raise NotImplementedError
+
+    def thaw(self, pattern: str, by: str) -> tuple[_Freeze, ...]:
+        raise NotImplementedError
+
+    def freezes(self, since: int) -> tuple[_Freeze, ...]:
+        """Those that had not ended so many seconds ago, newest first."""
+        return ()
 
     def diagnose(self) -> Iterator[tuple[str, str]]:
         """Findings for `doctor`, as (subject, text). Raises at the first fault."""
         raise NotImplementedError
 
-    def announce(self, operation: str, ids: tuple[str, ...], owner: str | None) -> None:
-        """Says which operation the next calls belong to, for a store that logs them."""
-
     def close(self) -> None:
         pass
 
 
-def _ids_of(locks: Iterable[_Lock]) -> tuple[str, ...]:
-    return tuple(lock.id for lock in locks)
+def _with_expiries(locks: Iterable[_Lock], changes: Iterable[Sequence[Any]]) -> tuple[_Lock, ...]:
+    """Those of the locks that are among the rows (id, created, expires)."""
+    expiries = {(lock_id, created): expires for lock_id, created, expires in changes}
+    return tuple(
+        lock._replace(expires=expiries[lock.pin]) for lock in locks if lock.pin in expiries
+    )
 
 
-def _with_expiries(locks: Iterable[_Lock], expiries: dict[str, int]) -> tuple[_Lock, ...]:
-    return tuple(lock._replace(expires=expiries[lock.id]) for lock in locks if lock.id in expiries)
+def _listed(state: _State, owner: str | None, expired_only: bool) -> _State:
+    spared = {lock.pin for lock in _holders(state)} if expired_only else set()
+    locks = (lock for lock in state.locks if owner in (None, lock.owner) and lock.pin not in spared)
+    return state._replace(locks=tuple(locks))
 
 
 def _timed(call: Callable[[], object]) -> str:
@@ -732,16 +1624,52 @@ def _cause(error: object) -> str:
 
 
 # ==================================================================================================
-# Connections
+# Settings
 # ==================================================================================================
 
 _URL_VARIABLE = "MUTEX_DATABASE_URL"
 _TLS_FILES = ("sslrootcert", "sslcert", "sslkey")
-_URL_PARAMETERS = (
-    *("host", "port", "user", "password", "dbname", "options", "application_name"),
-    *("connect_timeout", "channel_binding", "uselibpqcompat", "sslnegotiation"),
-    *("ssl", "sslmode", "sslpassword", *_TLS_FILES),
-)
+# The settings that are honoured, with the variable that fills each in where the URL is silent.
+_SETTINGS = {
+    "host": "PGHOST",
+    "port": "PGPORT",
+    "user": "PGUSER",
+    "password": "PGPASSWORD",
+    "passfile": "PGPASSFILE",
+    "dbname": "PGDATABASE",
+    "application_name": "PGAPPNAME",
+    "connect_timeout": "PGCONNECT_TIMEOUT",
+    "target_session_attrs": "PGTARGETSESSIONATTRS",
+    "channel_binding": "PGCHANNELBINDING",
+    "require_auth": "PGREQUIREAUTH",
+    "sslnegotiation": "PGSSLNEGOTIATION",
+    "sslrootcert": "PGSSLROOTCERT",
+    "sslcert": "PGSSLCERT",
+    "sslkey": "PGSSLKEY",
+    "sslcrl": "PGSSLCRL",
+    "sslcrldir": "PGSSLCRLDIR",
+    "ssl_min_protocol_version": "PGSSLMINPROTOCOLVERSION",
+    "ssl_max_protocol_version": "PGSSLMAXPROTOCOLVERSION",
+    **dict.fromkeys(("sslmode", "ssl", "requiressl"), ""),  # _choose_tls reads their variables
+    **dict.fromkeys(("options", "sslpassword", "uselibpqcompat"), ""),
+}
+# Those that are not: the variable, the values that change nothing, and those that are refused,
+# because going on would be less safe than was asked. Any other value gets a warning.
+_UNSUPPORTED = {
+    "hostaddr": ("PGHOSTADDR", "", ""),
+    "service": ("PGSERVICE", "", ""),
+    "load_balance_hosts": ("PGLOADBALANCEHOSTS", "disable", ""),
+    "replication": ("", "0|false|off|no", ""),
+    "sslsni": ("PGSSLSNI", "1", ""),
+    "sslcertmode": ("PGSSLCERTMODE", "allow", "require"),
+    "gssencmode": ("PGGSSENCMODE", "disable|prefer", "require"),
+    "requirepeer": ("PGREQUIREPEER", "", ".*"),
+    "min_protocol_version": ("PGMINPROTOCOLVERSION", r"3\.0", ".*"),
+    **dict.fromkeys(("scram_client_key", "scram_server_key", "oauth_issuer"), ("", "", "")),
+}
+_AUTH_METHODS = {0: "none", 3: "password", 5: "md5", 10: "scram-sha-256"}
+_TLS_VERSIONS = ("tlsv1", "tlsv1.1", "tlsv1.2", "tlsv1.3")
+_MAX_HOSTS = 16
 # What each sslmode applies: (here, with uselibpqcompat=true).
 _SSL_MODES = {
     "verify-full": ("verify-full", "verify-full"),
@@ -751,22 +1679,6 @@ _SSL_MODES = {
     "allow": ("verify-full", "prefer"),
     "no-verify": ("no-verify", "no-verify"),
     "disable": ("disable", "disable"),
-}
-# The usual signature algorithms in DER: RSA, then ECDSA.
-_SIGNATURE_HASHES = {
-    "06092a864886f70d01010b": "sha256",
-    "06092a864886f70d01010c": "sha384",
-    "06082a8648ce3d040302": "sha256",
-    "06082a8648ce3d040303": "sha384",
-}
-_DRIVER_PINS = {
-    "pg8000==1.31.5": "0af2c1926b153307639868d2ee5cef6cd3a7d07448e12736989b10e1d491e201",
-    "scramp==1.4.6": "a0cf9d2b4624b69bac5432dd69fecfc55a542384fe73c3a23ed9b138cda484e1",
-    "asn1crypto==1.5.1": "db4e40728b728508912cbb3d44f19ce188f218e9eba635821bb4b68564f8fd67",
-    "python-dateutil==2.9.0.post0": (
-        "a8b2bc7bffae282281c8140a97d3aa9c14da0b136dfe83f850eea9a5f7470427"
-    ),
-    "six==1.17.0": "4721f391ed90541fddacab5acf947aa0d3dc7d27b2e1e8eda2be8970586c3274",
 }
 
 
@@ -782,9 +1694,14 @@ class _Target(NamedTuple):
     negotiation: str  # direct, postgres, or "" when nobody said
     connect_timeout: float
     parameters: dict[str, str]  # the password is among them
+    servers: tuple[tuple[str, int], ...]  # every host and port, any of which may be the primary
 
     def __repr__(self) -> str:
-        return f"PostgreSQL at {f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+        return f"PostgreSQL at {_address_text(self.host, self.port)}"
+
+
+def _address_text(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _is_local(host: str) -> bool:
@@ -801,27 +1718,37 @@ def _unescape(text: str) -> str:
     return text
 
 
+def _split_servers(text: str) -> dict[str, str]:
+    server = r"(?:\[([0-9A-Za-z:.%]+)\]|([\w.%-]*))(?::([0-9]*))?"
+    matches = [re.fullmatch(server, each) for each in text.split(",")]
+    found = [(match[1] or match[2], match[3] or "") for match in matches if match]
+    if len(found) < len(matches):
+        raise ConfigError(
+            f"{_URL_VARIABLE} must look like postgres://USER:PASSWORD@HOST:PORT/DATABASE, with "
+            "a number for the port, an IPv6 address in brackets, and commas between hosts"
+        )
+    hosts, ports = zip(*found)
+    return {"host": ",".join(hosts), "port": ",".join(ports) if any(ports) else ""}
+
+
 def _split_postgres_url(url: str) -> dict[str, str]:
     """Every part as a parameter. No error quotes the URL: any part of it may be the password."""
-    address, _, query = url.partition("://")[2].partition("?")
+    rest = url.partition("://")[2]
+    # A password may have a raw ? or #, as for psql, unless what precedes that could be a port.
+    plain_login = re.match(r"[^:/?@\[,]*:(?![0-9]*[?,])[^/@]*(?=@[^@]*$)", rest)
+    head = plain_login[0] if plain_login else ""
+    address, _, query = rest[len(head) :].partition("?")
     authority, _, database = address.partition("/")
     split = (pair.partition("=") for pair in query.split("&") if pair)
     pairs = [(name.lower(), value) for name, _, value in split]
-    stray = [name + value for name, value in pairs if name not in _URL_PARAMETERS]
-    if "#" in url or "@" in database + "".join(stray):
+    stray = [name + value for name, value in pairs if name not in _SETTINGS]
+    if "#" in address + query or "@" in database + "".join(stray):
         raise ConfigError(
             f"{_URL_VARIABLE} is ambiguous: in the password, write # as %23, / as %2F and ? as %3F"
         )
-    login, _, server = authority.rpartition("@")
+    login, _, servers = (head + authority).rpartition("@")
     user, _, password = login.partition(":")
-    match = re.fullmatch(r"(?:\[([0-9A-Za-z:.%]+)\]|([\w.%-]*))(?::([0-9]*))?", server)
-    if not match:
-        raise ConfigError(
-            f"{_URL_VARIABLE} must look like postgres://USER:PASSWORD@HOST:PORT/DATABASE, with one "
-            "host, a number for the port, and an IPv6 address in brackets"
-        )
-    parts = {"user": user, "password": password, "dbname": database}
-    parts.update(host=match[1] or match[2], port=match[3] or "")
+    parts = {"user": user, "password": password, "dbname": database, **_split_servers(servers)}
     for name, value in pairs:
         parts[name] = value.replace("+", " ") if name == "options" else value
     decoded = {name: _unescape(value) for name, value in parts.items() if value}
@@ -830,72 +1757,186 @@ def _split_postgres_url(url: str) -> dict[str, str]:
     return decoded
 
 
+def _setting_name(name: str) -> str:
+    variable = _SETTINGS[name]
+    return f"{name} for {_URL_VARIABLE}" + (f" (or {variable})" if variable in os.environ else "")
+
+
 def _url_choice(parts: dict[str, str], name: str, choices: Iterable[str]) -> str:
     value = parts.get(name, "").lower()
     if value and value not in choices:
-        raise ConfigError(f"{name} for {_URL_VARIABLE} must be one of: {', '.join(choices)}")
+        raise ConfigError(f"{_setting_name(name)} must be one of: {', '.join(choices)}")
     return value
 
 
-def _url_number(parts: dict[str, str], name: str, least: int, most: int) -> int:
+def _url_number(text: str, name: str, least: int, most: int) -> int:
     try:
-        return _parse_count(parts[name], name, least, most)
+        return _parse_count(text, name, least, most)
     except UsageError:
-        raise ConfigError(f"{name} for {_URL_VARIABLE} must be from {least} to {most}") from None
+        raise ConfigError(f"{_setting_name(name)} must be from {least} to {most}") from None
 
 
-def _choose_tls(parts: dict[str, str], log: _Log) -> tuple[str, str]:
-    """The sslmode that was asked for, and the one that applies."""
+def _url_servers(parts: dict[str, str]) -> tuple[tuple[str, int], ...]:
+    hosts, ports = parts.get("host", "").split(","), parts.get("port", "").split(",")
+    if len(ports) not in (1, len(hosts)) or len(hosts) > _MAX_HOSTS:
+        raise ConfigError(
+            f"{_URL_VARIABLE} takes up to {_MAX_HOSTS} hosts, and one port or one each"
+        )
+    if hosts[1:] and not all(hosts):
+        raise ConfigError(f"{_URL_VARIABLE} has a comma with no host beside it; remove it")
+    numbers = [_url_number(port or "5432", "port", 1, 65535) for port in ports]
+    servers = zip((host or "localhost" for host in hosts), numbers * len(hosts))
+    return tuple(dict.fromkeys(servers))
+
+
+def _asked_sslmode(given: dict[str, str]) -> str:
+    """What the URL says comes first, however it says it."""
     switches = {"true": "verify-full", "1": "verify-full", "false": "disable", "0": "disable"}
-    switch = _url_choice(parts, "ssl", [*switches, *_SSL_MODES])
-    implied = "verify-full" if any(name in parts for name in _TLS_FILES) else ""
-    fallback = switches.get(switch, switch) or implied or os.environ.get("PGSSLMODE", "")
-    asked = _url_choice({"sslmode": fallback, **parts}, "sslmode", _SSL_MODES)
+    switch, env = _url_choice(given, "ssl", [*switches, *_SSL_MODES]), os.environ
+    candidates = (
+        given.get("sslmode"),
+        switches.get(switch, switch),
+        given.get("requiressl") == "1" and "require",
+        any(name in given for name in _TLS_FILES) and "verify-full",
+        env.get("PGSSLMODE"),
+        env.get("PGREQUIRESSL") == "1" and "require",
+        env.get("PGSSLROOTCERT") == "system" and "verify-full",
+    )
+    return _url_choice({"sslmode": str(next(filter(None, candidates), ""))}, "sslmode", _SSL_MODES)
+
+
+def _choose_tls(asked: str, parts: dict[str, str], hosts: Sequence[str], log: _Log) -> str:
     strict, weak = _SSL_MODES[asked or "disable"]
     applied = strict
     if _url_choice(parts, "uselibpqcompat", ("true", "false")) == "true" and weak != strict:
         applied = "verify-ca" if asked == "require" and "sslrootcert" in parts else weak
         log.warn(f"uselibpqcompat=true: sslmode={asked} does not check who the server is")
-    if parts["host"].startswith("/"):
+    unused = [name for name in parts if name.startswith(("sslc", "sslr", "ssl_")) and not asked]
+    if all(host.startswith("/") for host in hosts):
         applied = "disable"
-    elif applied == "disable" and not _is_local(parts["host"]):
-        log.warn(f"the connection is not encrypted; add sslmode=verify-full to {_URL_VARIABLE}")
+    elif applied == "disable" and (unused or not all(map(_is_local, hosts))):
+        named = [_SETTINGS[name] if _SETTINGS.get(name) in os.environ else name for name in unused]
+        idle = f", so {', '.join(named)} has no effect" if unused else ""
+        log.warn(
+            f"the connection is not encrypted{idle}; add sslmode=verify-full to {_URL_VARIABLE}"
+        )
+    elif applied in ("no-verify", "prefer") and {"sslcrl", "sslcrldir"} & set(parts):
+        raise ConfigError(f"sslcrl and sslcrldir need sslmode=verify-full in {_URL_VARIABLE}")
     log.debug(f"sslmode: {asked or 'none'} was asked for, {applied} applies")
-    return asked, applied
+    return applied
+
+
+def _report_unsupported(given: dict[str, str], has_password: bool, log: _Log) -> None:
+    for name, (variable, harmless, unsafe) in _UNSUPPORTED.items():
+        value = given.get(name) or os.environ.get(variable, "")
+        source = f"{name} in {_URL_VARIABLE}" if name in given else variable
+        if value and not re.fullmatch(harmless, value.lower()):
+            if re.fullmatch(unsafe, value.lower()):
+                raise ConfigError(f"mutex cannot do what {source} demands; remove that setting")
+            log.warn(f"{source} is ignored; mutex connects where and as {_URL_VARIABLE} says")
+    if os.environ.get("PGOPTIONS") and "options" not in given:
+        # Release 1.0.0 drops it too. To honour it would move this copy alone to other tables.
+        log.warn(f"PGOPTIONS is ignored; if every client needs it, put options= in {_URL_VARIABLE}")
+    if ignored := sorted(set(given) - set(_SETTINGS) - set(_UNSUPPORTED)):
+        # After a raw & in password=, what looks like a name is more of the password.
+        names = len(ignored) if has_password else ", ".join(ignored)
+        log.debug(f"ignoring parameters meant for other drivers: {names}")
+
+
+def _allowed_logins(parts: dict[str, str]) -> set[str]:
+    """By require_auth."""
+    known = {*_AUTH_METHODS.values(), "gss", "sspi", "oauth"}
+    named = set(filter(None, parts.get("require_auth", "").split(",")))
+    refused = {name[1:] for name in named if name.startswith("!")}
+    if not (refused or named) <= known or len(refused) not in (0, len(named)):
+        raise ConfigError(
+            f"{_setting_name('require_auth')} must list some of {', '.join(sorted(known))}, "
+            "with a ! before each or before none"
+        )
+    return known - refused if refused or not named else named
 
 
 def _parse_postgres_url(url: str, log: _Log, negotiation: str = "") -> _Target:
-    parts = {"host": "localhost", "port": "5432", "connect_timeout": "0"}
-    for name in ("host", "port", "user", "password", "dbname"):
-        if value := os.environ.get(f"PG{name.replace('dbname', 'database').upper()}"):
-            parts[name] = value
-    parts.update(_split_postgres_url(url))
-    if ignored := sorted(set(parts) - set(_URL_PARAMETERS)):
-        # After a raw & in password=, what looks like a name is more of the password.
-        names = len(ignored) if "password=" in url.lower() else ", ".join(ignored)
-        log.debug(f"ignoring parameters meant for other drivers: {names}")
+    given = _split_postgres_url(url)
+    parts = {name: os.environ[it] for name, it in _SETTINGS.items() if os.environ.get(it)}
+    parts.update((name, value) for name, value in given.items() if name in _SETTINGS)
+    _report_unsupported(given, "password=" in url.lower(), log)
     user = parts.get("user") or os.environ.get("USER") or os.environ.get("USERNAME")
     if not user:
         raise ConfigError(f"{_URL_VARIABLE} names no user; write postgres://USER:PASSWORD@HOST/…")
-    asked, tls = _choose_tls(parts, log)
+    servers, asked = _url_servers(parts), _asked_sslmode(given)
+    tls = _choose_tls(asked, parts, [host for host, _ in servers], log)
     negotiation = negotiation or _url_choice(parts, "sslnegotiation", ("postgres", "direct"))
     if negotiation == "direct" and tls == "disable":
         log.warn("direct negotiation is ignored, because the connection does not use TLS")
-    binding = _url_choice(parts, "channel_binding", ("require", "prefer", "disable"))
-    if binding == "require" and tls == "disable":
+    for name, choices in {
+        "channel_binding": ("require", "prefer", "disable"),
+        "target_session_attrs": ("any", "read-write", "primary"),  # locks live on the primary
+        "ssl_min_protocol_version": _TLS_VERSIONS,
+        "ssl_max_protocol_version": _TLS_VERSIONS[2:],
+    }.items():
+        parts[name] = _url_choice(parts, name, choices)
+    if parts["channel_binding"] == "require" and tls == "disable":
         raise ConfigError(f"channel_binding=require needs TLS; add sslmode to {_URL_VARIABLE}")
-    parts["channel_binding"] = binding
-    port = _url_number(parts, "port", 1, 65535)
-    timeout = _url_number(parts, "connect_timeout", 0, 3600) or _CONNECT_TIMEOUT
-    database = parts.get("dbname", user)
-    return _Target(parts["host"], port, user, database, asked, tls, negotiation, timeout, parts)
+    _allowed_logins(parts)
+    timeout = _url_number(parts.get("connect_timeout", "0"), "connect_timeout", 0, 3600)
+    return _Target(
+        *servers[0],
+        user,
+        parts.get("dbname", user),
+        asked,
+        tls,
+        negotiation,
+        timeout or _CONNECT_TIMEOUT,
+        parts,
+        servers,
+    )
+
+
+def _filed_password(target: _Target, log: _Log) -> str | None:
+    """From libpq's password file, whose lines are HOST:PORT:DATABASE:USER:PASSWORD."""
+    usual = "~/AppData/Roaming/postgresql/pgpass.conf" if sys.platform == "win32" else "~/.pgpass"
+    path = os.path.expanduser(target.parameters.get("passfile", usual))
+    try:
+        if sys.platform != "win32" and os.stat(path).st_mode & 0o77:
+            raise PermissionError("others may read it; chmod 600 mends that")
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            lines = file.read().split("\n")
+    except OSError as error:
+        if "passfile" in target.parameters or not isinstance(error, FileNotFoundError):
+            log.warn(f"ignoring the password file {path}: {_cause(error)}")
+        return None
+    hosts = {target.host, "localhost"} if target.host.startswith("/") else {target.host}
+    wanted = (hosts, {str(target.port)}, {target.database}, {target.user})
+    unescaped = functools.partial(re.sub, r"\\(.)", r"\1")
+    for line in lines:
+        if match := re.match(":".join([r"((?:\\.|\\$|[^\\:])*)"] * 5), line):
+            *keys, password = match.groups()
+            if all(key == "*" or unescaped(key) in names for key, names in zip(keys, wanted)):
+                return unescaped(password) or None
+    return None
+
+
+# ==================================================================================================
+# Connections
+# ==================================================================================================
+
+_DRIVER_PINS = {
+    "pg8000==1.31.5": "0af2c1926b153307639868d2ee5cef6cd3a7d07448e12736989b10e1d491e201",
+    "scramp==1.4.6": "a0cf9d2b4624b69bac5432dd69fecfc55a542384fe73c3a23ed9b138cda484e1",
+    "asn1crypto==1.5.1": "db4e40728b728508912cbb3d44f19ce188f218e9eba635821bb4b68564f8fd67",
+    "python-dateutil==2.9.0.post0": (
+        "a8b2bc7bffae282281c8140a97d3aa9c14da0b136dfe83f850eea9a5f7470427"
+    ),
+    "six==1.17.0": "4721f391ed90541fddacab5acf947aa0d3dc7d27b2e1e8eda2be8970586c3274",
+}
 
 
 def _provide_driver(log: _Log) -> None:
     """Makes pg8000 importable, from a pinned copy in the user's cache if this Python has none."""
-    from importlib.machinery import PathFinder
+    from importlib.util import find_spec
 
-    if "pg8000" in sys.modules or PathFinder.find_spec("pg8000"):
+    if find_spec("pg8000"):
         return
     folder = os.path.abspath(_user_path("XDG_CACHE_HOME", "~/.cache", "pg8000-1.31.5"))
     if not os.path.isdir(folder):
@@ -909,12 +1950,6 @@ def _provide_driver(log: _Log) -> None:
                 f"Run: {sys.executable} -m pip install --no-deps {' '.join(_DRIVER_PINS)}"
             ) from None
     sys.path.insert(0, folder)
-    import hashlib
-
-    import scramp.core
-
-    # The pinned scramp derives its key in pure Python, which takes 20 ms.
-    scramp.core.hi = lambda digest, *inputs: hashlib.pbkdf2_hmac(digest().name, *inputs)
 
 
 def _install_driver(folder: str, log: _Log) -> None:
@@ -946,24 +1981,32 @@ def _install_driver(folder: str, log: _Log) -> None:
         os.rename(os.path.join(scratch.name, "packages"), folder)
 
 
-def _tls_context(target: _Target) -> ssl.SSLContext:
+def _tls_context(mode: str, parameters: Mapping[str, str]) -> ssl.SSLContext:
     import ssl
 
-    root, cert, key = (target.parameters.get(name, "") for name in _TLS_FILES)
+    root, cert, key = (parameters.get(name, "") for name in _TLS_FILES)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = target.tls == "verify-full"
-    context.set_alpn_protocols(["postgresql"])
+    context.check_hostname = mode == "verify-full"
+    if parameters.get("ssl_min_protocol_version") == "tlsv1.3":
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+    elif parameters.get("ssl_max_protocol_version") == "tlsv1.2":
+        context.maximum_version = ssl.TLSVersion.TLSv1_2
     named = f"sslrootcert ({root})"
     try:
-        if not target.tls.startswith("verify"):
+        if not mode.startswith("verify"):
             context.verify_mode = ssl.CERT_NONE
         elif root in ("", "system"):
             context.load_default_certs()
         else:
             context.load_verify_locations(os.path.expanduser(root))
+        revoked = [parameters.get(name) for name in ("sslcrl", "sslcrldir")]
+        named = f"sslcrl or sslcrldir ({revoked[0] or revoked[1]})"
+        if any(revoked):
+            context.load_verify_locations(*(path and os.path.expanduser(path) for path in revoked))
+            context.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
         named = f"sslcert ({cert or 'not given'}) with sslkey ({key or 'not given'})"
         if cert or key:
-            password = target.parameters.get("sslpassword", "")
+            password = parameters.get("sslpassword", "")
             cert, key = os.path.expanduser(cert), os.path.expanduser(key or cert)
             context.load_cert_chain(cert, key, password)
     except OSError as error:
@@ -972,9 +2015,13 @@ def _tls_context(target: _Target) -> ssl.SSLContext:
 
 
 def _start_tls(sock: socket.socket, target: _Target, context: ssl.SSLContext) -> socket.socket:
+    import socket
     import ssl
 
-    if target.negotiation != "direct":
+    context.set_alpn_protocols(["postgresql"])
+    if target.negotiation == "direct":  # some poolers meet it with silence; leave time to say so
+        sock.settimeout((sock.gettimeout() or _CONNECT_TIMEOUT) / 2)
+    else:
         sock.sendall((8).to_bytes(4, "big") + (80877103).to_bytes(4, "big"))  # SSLRequest
         answer = sock.recv(1)
         if answer == b"N" and target.tls == "prefer":
@@ -990,9 +2037,10 @@ def _start_tls(sock: socket.socket, target: _Target, context: ssl.SSLContext) ->
         raise MutexError(
             f"the certificate of {target} is not trusted ({error.verify_message}). "
             f"{promoted if target.sslmode != target.tls == 'verify-full' else ''}"
-            "Name its authority's file in sslrootcert, or set sslmode=no-verify to skip the check"
+            "If your provider has an authority of its own, name its file in sslrootcert; "
+            "sslmode=no-verify skips the check"
         ) from None
-    except (ssl.SSLError, ConnectionError) as error:
+    except (ssl.SSLError, ConnectionError, socket.timeout) as error:
         if target.negotiation != "direct":
             raise
         raise _DirectRefused(
@@ -1006,47 +2054,40 @@ class _DirectRefused(_Unavailable):
     """The server is older than PostgreSQL 17, or went away during the handshake."""
 
 
+def _dial(target: _Target, timeout: float) -> socket.socket:
+    import errno
+    import socket
+
+    try:
+        return socket.create_connection((target.host, target.port), timeout)
+    except OSError as error:
+        no_route = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+        if error.errno in no_route and all(
+            found[0] == socket.AF_INET6 for found in socket.getaddrinfo(target.host, target.port)
+        ):
+            raise _Unavailable(
+                f"cannot connect to {target}: it has only an IPv6 address, which this machine "
+                f"cannot reach ({_cause(error)}). Use your provider's pooler, which has IPv4",
+                reached=False,
+            ) from None
+        raise
+
+
 def _open_socket(target: _Target, timeout: float) -> socket.socket:
     import socket
 
-    context = _tls_context(target) if target.tls != "disable" else None
+    context = _tls_context(target.tls, target.parameters) if target.tls != "disable" else None
     with contextlib.ExitStack() as on_failure:
-        if target.host.startswith("/"):
+        if sys.platform != "win32" and target.host.startswith("/"):
             sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             sock.settimeout(timeout)
             sock.connect(f"{target.host}/.s.PGSQL.{target.port}")
         else:
-            address = (target.host, target.port)
-            sock = on_failure.enter_context(socket.create_connection(address, timeout))
+            sock = on_failure.enter_context(_dial(target, timeout))
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if context:
-            sock = _start_tls(sock, target, context)
+            sock = _start_tls(sock, target, context) if context else sock
         on_failure.pop_all()
     return sock
-
-
-def _in_background(call: Callable[[], _T]) -> Callable[[float], _T]:
-    """Starts a call, and returns a function that waits so many seconds for its result."""
-    import threading
-
-    results: list[_T | Exception] = []
-
-    def run() -> None:
-        try:
-            results.append(call())
-        except Exception as error:
-            results.append(error)
-
-    def result(seconds: float) -> _T:
-        thread.join(seconds)
-        outcome = results[0] if results else TimeoutError("timed out")
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    return result
 
 
 class _Wire:
@@ -1094,49 +2135,148 @@ class _Wire:
         return payloads
 
 
-def _channel_binding(sock: Any) -> object:
-    """The certificate's digest, by the hash that it was signed with."""
-    import hashlib
+def _prepared_password(password: str) -> bytes:
+    """SASLprep as PostgreSQL applies it: a password that it would refuse is used as it is."""
+    import stringprep as rfc
+    from unicodedata import normalize
 
-    import scramp
+    mapped = "".join(
+        " " if rfc.in_table_c12(it) else it * (not rfc.in_table_b1(it)) for it in password
+    )
+    prohibited = ("a1", "c21_c22", "c3", "c4", "c5", "c6", "c7", "c8", "c9")  # RFC 3454's tables
+    refused = any(getattr(rfc, f"in_table_{name}")(it) for it in mapped for name in prohibited)
+    if any(map(rfc.in_table_d1, mapped)):  # right-to-left text must be nothing else
+        ends = map(rfc.in_table_d1, mapped[0] + mapped[-1])
+        refused = refused or any(map(rfc.in_table_d2, mapped)) or not all(ends)
+    prepared = password if refused or not mapped else normalize("NFKC", mapped)
+    return prepared.encode(errors="surrogateescape")
 
-    certificate, kind = sock.getpeercert(binary_form=True), "tls-server-end-point"
-    for algorithm, name in _SIGNATURE_HASHES.items():
-        if certificate.count(bytes.fromhex(algorithm)) == 2:  # in the signed part, and after it
-            return kind, hashlib.new(name, certificate).digest()
-    # For any other, scramp loads a whole X.509 parser. 1.4 wants the result, and 1.5 the socket.
-    return getattr(scramp, "make_channel_binding", lambda *pair: pair)(kind, sock)
+
+class _Scram:
+    """SCRAM-SHA-256 (RFC 5802). pg8000's own refuses some passwords that PostgreSQL accepts."""
+
+    def __init__(self, password: str, certificate: bytes | None, can_bind: bool) -> None:
+        import hashlib
+
+        self._password, self._nonce = password, os.urandom(18).hex().encode()
+        self._mechanism, self._binding = b"SCRAM-SHA-256", b""
+        self._header = b"y,," if certificate else b"n,,"  # y exposes an offer that was removed
+        self._server_proof = b""
+        self.binds = bool(certificate and can_bind)
+        if certificate and can_bind:
+            from asn1crypto.x509 import Certificate  # which comes with pg8000
+
+            name = Certificate.load(certificate).hash_algo
+            digest = hashlib.new("sha256" if name in ("md5", "sha1") else name, certificate)
+            self._mechanism, self._binding = b"SCRAM-SHA-256-PLUS", digest.digest()
+            self._header = b"p=tls-server-end-point,,"
+
+    def greeting(self) -> bytes:
+        first = self._header + b"n=,r=" + self._nonce
+        return self._mechanism + b"\0" + len(first).to_bytes(4, "big") + first
+
+    def proof(self, challenge: bytes) -> bytes:
+        import hashlib
+        import hmac
+        from base64 import b64decode, b64encode
+
+        match = re.fullmatch(b"r=(%s[^,]+),s=([^,]+),i=([0-9]{1,7})" % self._nonce, challenge)
+        if not match:
+            raise _ScramFailed
+        password = _prepared_password(self._password)
+        salted = hashlib.pbkdf2_hmac("sha256", password, b64decode(match[2]), int(match[3]))
+        final = b"c=%s,r=%s" % (b64encode(self._header + self._binding), match[1])
+        exchange = b"n=,r=%s,%s,%s" % (self._nonce, challenge, final)
+        ours, theirs = (hmac.digest(salted, it, "sha256") for it in (b"Client Key", b"Server Key"))
+        signature = hmac.digest(hashlib.sha256(ours).digest(), exchange, "sha256")
+        self._server_proof = b"v=" + b64encode(hmac.digest(theirs, exchange, "sha256"))
+        return final + b",p=" + b64encode(bytes(a ^ b for a, b in zip(ours, signature)))
+
+    def verify(self, answer: bytes) -> None:
+        import hmac
+
+        if not (self._server_proof and hmac.compare_digest(answer, self._server_proof)):
+            raise _ScramFailed
 
 
-def _log_in(wire: _Wire, target: _Target) -> Any:
+class _ScramFailed(Exception):
+    """The server did not show that it knows the password."""
+
+
+class _Login:
+    """Answers the server's requests to authenticate, as far as the settings allow."""
+
+    def __init__(self, wire: _Wire, target: _Target, password: str | None) -> None:
+        self._wire, self._target, self._password = wire, target, password
+        self._binding = target.parameters["channel_binding"]
+        self._scram: _Scram | None = None
+        self._method = ""
+        self._verified = False
+
+    @property
+    def bound(self) -> bool:
+        return bool(self._scram and self._scram.binds and self._verified)
+
+    def _check_method(self, step: int, can_bind: bool) -> None:
+        """Before any password is sent."""
+        target, self._method = self._target, _AUTH_METHODS.get(step, "another method")
+        if self._binding == "require" and not can_bind:
+            raise MutexError(
+                f"channel_binding=require, but {target} did not log us in with SCRAM-SHA-256-PLUS; "
+                "use a SCRAM password and connect without a proxy, or remove that parameter"
+            )
+        if step not in _AUTH_METHODS:
+            raise MutexError(f"{target} wants a login that mutex lacks; give the role a password")
+        if self._method not in _allowed_logins(target.parameters):
+            raise MutexError(f"{target} logs us in by {self._method}, which require_auth rules out")
+        if step and self._password is None:
+            raise MutexError(
+                f"{target} wants a password for '{target.user}'; "
+                f"put it in {_URL_VARIABLE}, in PGPASSWORD or in ~/.pgpass"
+            )
+
+    def _send(self, body: bytes) -> None:
+        self._wire.write(b"p" + (len(body) + 4).to_bytes(4, "big") + body)
+        self._wire.flush()
+
+    def answer(self, step: int, data: bytes) -> bool:
+        """False where the answer is left to pg8000: a password in clear text or by MD5."""
+        if not self._scram:
+            peer = getattr(self._wire.sock, "getpeercert", None)
+            certificate = peer(binary_form=True) if peer and self._binding != "disable" else None
+            can_bind = step == 10 and b"-PLUS\0" in data and bool(certificate)
+            if step or not self._method:
+                self._check_method(step, can_bind)
+            if step != 10:
+                return False
+            self._scram = _Scram(self._password or "", certificate, can_bind)
+            self._send(self._scram.greeting())
+        elif step == 11:
+            self._send(self._scram.proof(data))
+        elif step == 12:
+            self._scram.verify(data)
+            self._verified = True
+        elif step or not self._verified:
+            raise _ScramFailed
+        return True
+
+
+def _log_in(wire: _Wire, target: _Target, log: _Log) -> Any:
     """A pg8000 connection over our own socket, on which TLS has already been settled."""
     import pg8000.native
 
-    password = target.parameters.get("password")
-    binding = target.parameters["channel_binding"]
-    unbound = MutexError(
-        f"channel_binding=require, but {target} did not log us in with SCRAM-SHA-256-PLUS; "
-        "use a SCRAM password and connect without a proxy, or remove that parameter"
-    )
+    password = target.parameters.get("password") or _filed_password(target, log)
 
     class Connection(pg8000.native.Connection):  # type: ignore[misc]
-        bound = False
+        login = _Login(wire, target, password)
+        backend = 0  # the process id that we are told; a pooler makes one up
 
         def handle_AUTHENTICATION_REQUEST(self, data: bytes, context: object) -> None:
-            step = int.from_bytes(data[:4], "big")  # 3 clear text, 5 MD5, 10 to 12 SCRAM
-            if step in (3, 5, 10) and password is None:
-                raise MutexError(
-                    f"{target} wants a password for '{target.user}'; "
-                    f"put it in {_URL_VARIABLE} or in PGPASSWORD"
-                )
-            can_bind = step == 10 and b"-PLUS\0" in data and hasattr(wire.sock, "getpeercert")
-            if binding == "require" and step not in (0, 11, 12) and not can_bind:
-                raise unbound
-            if can_bind and binding != "disable":
-                self.channel_binding = _channel_binding(wire.sock)
-            super().handle_AUTHENTICATION_REQUEST(data, context)
-            if step == 12:
-                self.bound = self.channel_binding is not None
+            if not self.login.answer(int.from_bytes(data[:4], "big"), data[4:]):
+                super().handle_AUTHENTICATION_REQUEST(data, context)
+
+        def handle_BACKEND_KEY_DATA(self, data: bytes, context: object) -> None:
+            self.backend = int.from_bytes(data[:4], "big")
 
         def close(self) -> None:
             # pg8000's own can raise, which would hide why a login failed.
@@ -1151,14 +2291,13 @@ def _log_in(wire: _Wire, target: _Target) -> Any:
     connection = Connection(
         target.user,
         database=target.database,
-        password=password,
-        application_name=target.parameters.get("application_name", "mutex"),
+        password=password and password.encode(errors="surrogateescape"),
+        application_name=_remark(target.parameters.get("application_name", "mutex")),
         startup_params=startup,
         sock=wire,
         ssl_context=False,
     )
-    if binding == "require" and not connection.bound:
-        raise unbound
+    connection.login.answer(0, b"")  # a server may not skip to the end either
     return connection
 
 
@@ -1168,9 +2307,13 @@ def _server_error(error: Exception) -> tuple[str, str]:
     return (fields["C"], fields["M"]) if isinstance(fields, dict) else ("", _cause(error))
 
 
+# Hosted services give XX000, and poolers 08P01, both to passing faults and to these.
+_ABOUT_LOGIN = "(?i)password|authenticat|no such|(user|tenant|role|endpoint).{0,99}not (be )?found"
+
+
 def _login_error(error: Exception, target: _Target) -> MutexError:
     code, text = _server_error(error)
-    if type(error).__name__ == "ScramException":
+    if isinstance(error, _ScramFailed):
         return MutexError(f"{target} failed the SCRAM exchange; check its host name and password")
     if not code:
         return _Unavailable(
@@ -1185,7 +2328,7 @@ def _login_error(error: Exception, target: _Target) -> MutexError:
         fix = f"Check the user and password in {_URL_VARIABLE} (a % in it is written %25)"
     elif "startup parameter" in text:
         fix = f"A pooler does not pass on options: remove it from {_URL_VARIABLE}"
-    elif code[:2] in ("08", "53", "57") and "no such" not in text:
+    elif code[:2] in ("08", "53", "57", "XX") and not re.search(_ABOUT_LOGIN, text):
         return _Unavailable(f"{target} takes no connection just now: {text}")
     else:
         fix = f"Check the user, database and options in {_URL_VARIABLE}"
@@ -1197,9 +2340,9 @@ def _connect(target: _Target, timeout: float, log: _Log) -> tuple[Any, _Wire]:
     # The handshakes and the slow import overlap. The thread also puts a limit on DNS.
     opened = _in_background(lambda: _open_socket(target, timeout))
     try:
-        import pg8000.core
+        import pg8000
 
-        if "startup_params" not in pg8000.core.CoreConnection.__init__.__code__.co_varnames:
+        if list(map(int, re.findall("[0-9]+", pg8000.__version__))) < [1, 31, 5]:
             raise ImportError("it is too old")
     except ImportError as error:
         raise MutexError(
@@ -1210,18 +2353,142 @@ def _connect(target: _Target, timeout: float, log: _Log) -> tuple[Any, _Wire]:
     try:
         wire = _Wire(opened(timeout))
         wire.sock.settimeout(max(deadline - _clock(), 0.1))
-        return _log_in(wire, target), wire
+        return _log_in(wire, target, log), wire
     except MutexError:
         raise
     except Exception as error:  # pg8000 has no one base class for what it raises
         raise _login_error(error, target) from None
 
 
+class _SqlError(MutexError):
+    """The server refused a statement, and the transaction has been rolled back."""
+
+    def __init__(self, target: _Target, code: str, text: str) -> None:
+        super().__init__(f"{target} reported: {text} (SQLSTATE {code})")
+        self.code, self.text = code, text
+
+
+class _NotPrimary(_Unavailable):
+    """It answers, but not for the primary."""
+
+
+class _Session:
+    """A connection to whichever of the URL's servers is the primary, opened when it is needed."""
+
+    def __init__(self, target: _Target, log: _Log) -> None:
+        self.target = target  # the server in use, or the next to try
+        self._log = log
+        self.connection: Any = None
+        self.wire: _Wire | None = None
+        self.listening = False
+        self.pooled = False
+        self.woken: list[str] = []
+
+    def close(self) -> None:
+        connection, self.connection, self.wire = self.connection, None, None
+        self.listening = False
+        if connection:
+            connection.close()
+
+    def receive(self, seconds: float) -> None:
+        """Collects notifications. If the connection died while idle, nothing is in doubt."""
+        try:
+            self.woken += self.wire.notifications(seconds, _REPLY_TIMEOUT) if self.wire else []
+        except OSError:
+            self.close()
+
+    def _open(self, timeout: float) -> _Wire:
+        self.receive(0)
+        if self.wire:
+            return self.wire
+        allowed = self.target.connect_timeout * min(timeout / _REPLY_TIMEOUT, 1)
+        self.connection, wire = _connect(self.target, allowed, self._log)
+        self.wire = wire
+        return wire
+
+    def _turn_to_next(self) -> None:
+        self.close()
+        target = self.target
+        later = target.servers[target.servers.index((target.host, target.port)) + 1 :]
+        host, port = (*later, *target.servers)[0]
+        self.target = target._replace(host=host, port=port)
+
+    def run(self, write: str, read: str, timeout: float, durable: bool = True) -> list[Any]:
+        """One message, so that no database lock outlasts a frozen client. The read follows the
+        commit for the same reason: a long reply could fill the socket."""
+        faults = []
+        for _ in self.target.servers:
+            try:
+                self._open(timeout).sock.settimeout(timeout)
+            except _Unavailable as error:
+                faults.append(error)
+            else:
+                try:
+                    return self._send(self._message(write, read, timeout, durable))
+                except _NotPrimary as error:
+                    faults.append(error)
+            self._turn_to_next()
+        if not faults[1:] or isinstance(faults[0], _DirectRefused):
+            raise faults[0]
+        raise _Unavailable("; ".join(map(str, faults)), any(fault.reached for fault in faults))
+
+    def _message(self, write: str, read: str, timeout: float, durable: bool) -> str:
+        # The server gives up before we do, so that nothing abandoned lingers or lands much later.
+        limit = f"SET LOCAL statement_timeout = {int(timeout * 900)};"
+        writable = self.target.servers[1:] or self.target.parameters["target_session_attrs"]
+        standby = "current_setting('transaction_read_only')::bool" if writable else "false"
+        check = f"SELECT 'standby' WHERE pg_is_in_recovery() OR {standby};"
+        if not write:
+            return f"{limit} {check} {read}"
+        # A commit that a crash or a failover could undo would let a second holder in.
+        return f"""BEGIN ISOLATION LEVEL READ COMMITTED; {limit}
+            SET LOCAL synchronous_commit = {"on" if durable else "local"};
+            SET LOCAL client_min_messages = warning;
+            {write} COMMIT; {limit + read if read else ""}"""
+
+    def _send(self, message: str) -> list[Any]:
+        connection = self.connection
+        connection.notices.clear()
+        try:
+            rows: list[Any] = connection.run(message) or []
+        except BaseException as error:
+            raise self._failure(error) from None
+        while connection.notifications:
+            self.woken.append(connection.notifications.popleft()[2])
+        if rows[:1] == [["standby"]]:
+            raise _NotPrimary(f"{self.target} is a read-only standby; use the primary", False)
+        # Cancelling the wait for a standby leaves the commit in place, with only a warning.
+        if any(notice.get(b"R") == b"SyncRepWaitForLSN" for notice in connection.notices):
+            raise _Unavailable(f"{self.target} committed, but its standby did not confirm that")
+        return rows
+
+    def _failure(self, error: BaseException) -> BaseException:
+        target = self.target
+        code, text = _server_error(error) if isinstance(error, Exception) else ("", "")
+        if code[:2] in ("42", "MX") or code == "55P03":  # the caller may go on in another way
+            with contextlib.suppress(Exception):
+                self.connection.run("ROLLBACK")
+                return _SqlError(target, code, text)
+        if code == "25006":
+            return _NotPrimary(f"{target} is read-only; use the primary", reached=False)
+        if code:
+            self.close()
+        else:  # it may be mid-reply, and the server may have gone for good
+            self._turn_to_next()
+        if not isinstance(error, Exception):
+            return error
+        passing = code[:2] in ("", "08", "40", "42", "53", "55", "57") or code == "23505"
+        if passing or (code == "XX000" and not re.search(_ABOUT_LOGIN, text)):
+            return _Unavailable(f"{target} did not finish the request: {text}")
+        return _SqlError(target, code, text)
+
+
 # ==================================================================================================
 # PostgreSQL
 # ==================================================================================================
 # The first table is shared with releasetools/mutex, which replaces its rows without touching the
-# others: a history row describes a lock only while (id, created_at) matches.
+# others: a history row describes a lock only while (id, created_at) matches. An acquisition that
+# stands behind a cover is its history row alone, for as long as that cover stands.
 
 _PG_SCHEMA = {
     "releasetools_mutex": """CREATE TABLE releasetools_mutex (
@@ -1263,46 +2530,117 @@ _PG_SCHEMA = {
     );""",
     "releasetools_mutex_tokens": "CREATE SEQUENCE releasetools_mutex_tokens;",
 }
-_PG_HAS_OWNER = """EXISTS (SELECT FROM pg_attribute
-    WHERE attrelid = to_regclass('releasetools_mutex') AND attname = 'owner')"""
+# Format 2 adds these, and the column `details` to the history and the queue.
+_PG_LATER_TABLES = {
+    "releasetools_mutex_freezes": """CREATE TABLE releasetools_mutex_freezes (
+      key TEXT PRIMARY KEY,
+      pattern TEXT NOT NULL,
+      matches TEXT NOT NULL, -- the pattern, for LIKE
+      reason TEXT NOT NULL,
+      frozen_by TEXT NOT NULL,
+      allow TEXT[] NOT NULL,
+      created_at TIMESTAMP NOT NULL,
+      ends_at TIMESTAMP NOT NULL,
+      thawed_by TEXT
+    );""",
+    "releasetools_mutex_waits": """CREATE TABLE releasetools_mutex_waits (
+      ids TEXT[] NOT NULL,
+      since TIMESTAMP NOT NULL,
+      ends_at TIMESTAMP NOT NULL,
+      owner TEXT,
+      url TEXT
+    );
+    CREATE INDEX ON releasetools_mutex_waits (ends_at);""",
+}
+_PG_LATER_COLUMNS = {
+    ("releasetools_mutex", "owner"): "ALTER TABLE releasetools_mutex ADD COLUMN owner TEXT;",
+    ("releasetools_mutex_history", "details"): """ALTER TABLE releasetools_mutex_history
+      ADD COLUMN details JSONB;
+    CREATE INDEX ON releasetools_mutex_history (id) WHERE ending IS NULL AND details ? 'cover';""",
+    ("releasetools_mutex_queue", "details"): """ALTER TABLE releasetools_mutex_queue
+      ADD COLUMN details JSONB;
+    CREATE INDEX ON releasetools_mutex_queue (arrival);""",
+}
 
 # now() is the start of the transaction, which is before the wait for the advisory lock.
 _PG_NOW = "date_trunc('milliseconds', clock_timestamp() AT TIME ZONE 'UTC')"
+_PG_CLOCK = f"(SELECT {_PG_NOW} AS now) clock"
 _PG_NEVER = "timestamp '9999-12-31'"
 _PG_EXPIRES = f"least(l.expires_at, {_PG_NEVER})"  # NULL, too, is no expiry
 _PG_HISTORY_START = f"(now() AT TIME ZONE 'UTC') - interval '{_HISTORY_DAYS} days'"
-_PG_LOCKS = """releasetools_mutex l
-    LEFT JOIN releasetools_mutex_history h ON h.id = l.id AND h.created_at = l.created_at"""
-_PG_TRIM = f"""
-    DELETE FROM releasetools_mutex_history WHERE ctid = ANY(ARRAY(
-      SELECT ctid FROM releasetools_mutex_history WHERE ends_at < {_PG_HISTORY_START}
-      ORDER BY ends_at LIMIT {2 * _MAX_IDS} FOR UPDATE SKIP LOCKED));
-    DELETE FROM releasetools_mutex_queue WHERE ctid = ANY(ARRAY(
-      SELECT ctid FROM releasetools_mutex_queue
-      WHERE lapses_at < {_PG_NOW} - interval '{_WAITER_MEMORY} seconds' FOR UPDATE SKIP LOCKED));"""
+_PG_IS_COVER = f"coalesce(l.owner, '') IN ('{_READERS}', '{_STOPPING}')"
+_PG_LOCKS = f"""releasetools_mutex l LEFT JOIN releasetools_mutex_history h
+    ON h.id = l.id AND h.created_at = l.created_at AND NOT {_PG_IS_COVER}"""
+_PG_WRITER = "(details ? 'shared') IS NOT TRUE"
+_PG_FROZEN, _PG_ELSEWHERE = "MX001", "MX002"  # SQLSTATEs of our own
+
+# Where to make the tables, unless the URL says: never a second set, and where other roles look.
+_PG_CHOOSE_SCHEMA = f"""DO $$ DECLARE elsewhere text; BEGIN
+  IF to_regclass('releasetools_mutex') IS NULL
+      AND (SELECT source <> 'client' FROM pg_settings WHERE name = 'search_path') THEN
+    SELECT min(relnamespace::regnamespace::text) INTO elsewhere
+      FROM pg_class WHERE relname = 'releasetools_mutex' AND relkind = 'r';
+    IF elsewhere IS NOT NULL THEN
+      RAISE USING ERRCODE = '{_PG_ELSEWHERE}', MESSAGE = elsewhere;
+    ELSIF current_schema() = current_user AND 'public' = ANY(current_schemas(false)) THEN
+      PERFORM set_config('search_path', 'public', true)
+        WHERE has_schema_privilege('public', 'CREATE');
+    END IF;
+  END IF;
+END $$;"""
+_PG_BESIDE_LOCKS = """-- Beside the shared table, wherever that is: a second set excludes nobody.
+  PERFORM set_config('search_path', relnamespace::regnamespace || ', pg_temp', true)
+    FROM pg_class WHERE oid = to_regclass('releasetools_mutex');"""
+# It raises, since a row that was merely skipped would leave an old --all with half of its locks.
+_PG_FREEZE_TRIGGER = f"""DO $$ BEGIN
+  {_PG_BESIDE_LOCKS}
+  IF NOT EXISTS (SELECT FROM pg_trigger
+      WHERE tgrelid = to_regclass('releasetools_mutex') AND tgname = 'refuse_frozen') THEN
+    CREATE OR REPLACE FUNCTION releasetools_mutex_refuse_frozen() RETURNS trigger
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $body$
+    DECLARE f record;
+    BEGIN
+      FOR f IN SELECT * FROM releasetools_mutex_freezes
+          WHERE ends_at > clock_timestamp() AT TIME ZONE 'UTC' AND NEW.id LIKE matches
+            AND coalesce(NEW.owner, '') <> ALL(allow || ARRAY['{_READERS}', '{_STOPPING}']) LOOP
+        RAISE '% is frozen by % (%)%', quote_literal(NEW.id), f.frozen_by, f.reason,
+          coalesce(', until ' || nullif(f.ends_at, '9999-12-31') || ' UTC', '')
+          USING ERRCODE = '{_PG_FROZEN}';
+      END LOOP;
+      RETURN NEW;
+    END $body$;
+    CREATE TRIGGER refuse_frozen BEFORE INSERT OR UPDATE OF created_at ON releasetools_mutex
+      FOR EACH ROW EXECUTE FUNCTION releasetools_mutex_refuse_frozen();
+  END IF;
+END $$;"""
+
+
+def _pg_has_column(table: str, column: str) -> str:
+    return f"""EXISTS (SELECT FROM pg_attribute
+      WHERE attrelid = to_regclass('{table}') AND attname = '{column}')"""
 
 
 def _pg_schema_sql() -> str:
-    """Creates what is missing and touches nothing else, so it needs no right over what exists."""
-    steps = "".join(
-        f"  IF to_regclass('{name}') IS NULL THEN\n    {definition}\n  END IF;\n"
-        for name, definition in _PG_SCHEMA.items()
-    )
-    return f"""DO $$ BEGIN
-  -- Tables beside the shared one, wherever the search path finds it: a second set excludes nobody.
-  PERFORM set_config('search_path', relnamespace::regnamespace::text, true)
-    FROM pg_class WHERE oid = to_regclass('releasetools_mutex');
-{steps}  IF NOT {_PG_HAS_OWNER} THEN
-    ALTER TABLE releasetools_mutex ADD COLUMN owner TEXT;
-  END IF;
-END $$;"""
+    """Creates what is missing and touches nothing else."""
+    steps = [(f"to_regclass('{name}') IS NULL", sql) for name, sql in _PG_SCHEMA.items()]
+    steps += [(f"NOT {_pg_has_column(*column)}", sql) for column, sql in _PG_LATER_COLUMNS.items()]
+    for name, sql in _PG_LATER_TABLES.items():
+        same_rights = f"""
+    EXECUTE (SELECT string_agg(format('GRANT %s ON {name} TO %s', privilege_type,
+        CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END), ';')
+      FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+      WHERE oid = to_regclass('releasetools_mutex_history'));"""
+        steps.append((f"to_regclass('{name}') IS NULL", sql + same_rights))
+    body = "".join(f"  IF {missing} THEN\n    {sql}\n  END IF;\n" for missing, sql in steps)
+    return f"DO $$ BEGIN\n  {_PG_BESIDE_LOCKS}\n{body}END $$;"
 
 
 def _pg_grants_sql(role: str) -> str:
     *tables, sequence = _PG_SCHEMA
     quoted = '"{}"'.format(role.replace('"', '""'))
     return (
-        f"GRANT SELECT, INSERT, UPDATE, DELETE\n  ON {', '.join(tables)} TO {quoted};\n"
+        f"GRANT SELECT, INSERT, UPDATE, DELETE\n  ON {', '.join(tables)},\n"
+        f"    {', '.join(_PG_LATER_TABLES)} TO {quoted};\n"
         f"GRANT USAGE ON SEQUENCE {sequence} TO {quoted};"
     )
 
@@ -1311,7 +2649,8 @@ def _sql(*values: str | int | Sequence[str] | None) -> str:
     """The one way that values enter PostgreSQL statements.
 
     Bound parameters cost three round trips, and mix up clients' results in a transaction pooler.
-    Hex needs no escaping. COLLATE, because convert_from's own collation would rule out indexes.
+    Text that is not plain goes as hex, which needs no escaping. COLLATE, because convert_from's
+    own collation would rule out indexes.
     """
     literals = []
     for value in values:
@@ -1319,6 +2658,8 @@ def _sql(*values: str | int | Sequence[str] | None) -> str:
             literals.append("NULL")
         elif isinstance(value, int):
             literals.append(str(value))
+        elif isinstance(value, str) and re.fullmatch("[A-Za-z0-9_ ./:#-]*", value):
+            literals.append(f"'{value}'::text")
         elif isinstance(value, str):
             encoded = value.encode(errors="replace").hex()
             literals.append(
@@ -1329,311 +2670,813 @@ def _sql(*values: str | int | Sequence[str] | None) -> str:
     return ", ".join(literals)
 
 
+def _pg_json(value: object) -> str:
+    return f"({_sql(json.dumps(value, ensure_ascii=False))})::jsonb"
+
+
+def _pg_like(pattern: str) -> str:
+    return _sql(re.sub(r"[\\%_]", r"\\\g<0>", pattern).replace("*", "%"))
+
+
 def _pg_instant(timestamp: str) -> str:
-    return f"(extract(epoch FROM date_trunc('milliseconds', {timestamp})) * 1000)::bigint"
+    return f"(date_part('epoch', date_trunc('milliseconds', {timestamp})) * 1000)::bigint"
+
+
+def _pg_timestamp(instant: int) -> str:
+    return f"timestamp '{_timestamp(instant)}'"
 
 
 def _pg_expiry(now: str, lease: int | None) -> str:
     return _PG_NEVER if lease is None else f"{now} + {_sql(lease)} * interval '1 second'"
 
 
-def _pg_pinned(locks: Sequence[_Lock]) -> str:
-    """True of a row `l` that is still one of these acquisitions."""
-    pins = ", ".join(f"({_sql(lock.id, lock.created)})" for lock in locks)
-    ids = _sql(_ids_of(locks))
-    return f"l.id = ANY({ids}) AND (l.id, {_pg_instant('l.created_at')}) IN ({pins})"
+def _pg_pinned(row: str, pins: Iterable[tuple[str, int]]) -> str:
+    """True of a row that is still one of these acquisitions. Other tools write microseconds."""
+    tests = (
+        f"""{row}.id = {_sql(lock_id)} AND {row}.created_at >= {_pg_timestamp(created)}
+          AND {row}.created_at < {_pg_timestamp(created + 1)}"""
+        for lock_id, created in pins
+    )
+    return f"({' OR '.join(tests) or 'false'})"
 
 
-def _pg_state(locks_where: str, waiters_where: str, detailed: bool) -> str:
-    details = f", {_pg_instant('since')}, owner, reason, host, url" if detailed else ""
-    return f"""SELECT 'state', json_build_array({_pg_instant(_PG_NOW)},
-      (SELECT json_agg(json_build_array(l.id, nullif(l.owner, ''), coalesce(l.reason, ''),
-         {_pg_instant("l.created_at")}, {_pg_instant(_PG_EXPIRES)},
-         h.token, h.host, h.url, h.attempt, h.renewing IS TRUE))
-       FROM {_PG_LOCKS} WHERE {locks_where}),
-      (SELECT json_agg(json_build_array(attempt, ids, need, {_pg_instant("lapses_at")}{details})
-         ORDER BY arrival) FROM releasetools_mutex_queue WHERE {waiters_where}))"""
+def _pg_lock_ids(ids: Sequence[str]) -> str:
+    """A statement of its own: the next one's snapshot must date from after this wait."""
+    return f"""SELECT 'locked', count(pg_advisory_xact_lock(key)) FROM
+        (SELECT hashtext(id) AS key FROM unnest({_sql(ids)}) id ORDER BY 1) keys;"""
 
 
-def _read_state(ids: tuple[str, ...], now: int, locks: Any, waiters: Any, slack: int = 0) -> _State:
-    """A state from its JSON form, in which a record is an array that later versions may extend."""
+# True of a history row `h` that stands behind the cover `l`.
+_PG_BEHIND = f"""h.id = l.id AND h.ending IS NULL AND h.details ? 'cover' AND {_PG_IS_COVER}
+    AND h.details->'cover' = to_jsonb({_pg_instant("l.created_at")})"""
+_PG_FREEZE = f"""json_build_array(key, pattern, reason, frozen_by, allow,
+    {_pg_instant("created_at")}, {_pg_instant("ends_at")}, thawed_by)"""
+
+
+class _Statements:
+    """The SQL of each call. It restates the guards of Rules.
+
+    A role that may not upgrade the tables still locks, as release 1.0.0 does.
+    """
+
+    def __init__(self, upgraded: bool, channel: str) -> None:
+        self.upgraded, self._channel = upgraded, channel
+
+    def _new(self, sql: str, otherwise: str = "") -> str:
+        return sql if self.upgraded else otherwise
+
+    def _locks(self, where: str) -> str:
+        """The rows, and what stands behind them."""
+        tail = (
+            f"h.token, h.host, h.url, h.attempt, h.renewing IS TRUE, {self._new('details', 'NULL')}"
+        )
+        members = f"""(SELECT json_agg(json_build_array(h.id, h.owner, h.reason,
+            {_pg_instant("h.created_at")}, {_pg_instant("ends_at")}, {tail}))
+          FROM releasetools_mutex l, releasetools_mutex_history h WHERE {where} AND {_PG_BEHIND})"""
+        return f"""(SELECT json_agg(json_build_array(l.id, nullif(l.owner, ''),
+            coalesce(l.reason, ''), {_pg_instant("l.created_at")}, {_pg_instant(_PG_EXPIRES)},
+            {tail})) FROM {_PG_LOCKS} WHERE {where}), {self._new(members, "NULL")}"""
+
+    def _state(self, locks: str, waiters: str, ahead: str = "0", slots: str = "NULL") -> str:
+        freezes = (
+            f"(SELECT json_agg({_PG_FREEZE}) FROM releasetools_mutex_freezes WHERE ends_at > now)"
+        )
+        return f"""SELECT 'state', json_build_array({_pg_instant("now")}, {self._locks(locks)},
+          (SELECT json_agg(json_build_array(attempt, ids, need, {_pg_instant("lapses_at")},
+             {_pg_instant("since")}, owner, reason, host, url, {self._new("details", "NULL")})
+             ORDER BY arrival) FROM releasetools_mutex_queue WHERE {waiters}),
+          {self._new(freezes, "NULL")}, {ahead}, {slots}) FROM {_PG_CLOCK}"""
+
+    def _slots(self, lock_id: str) -> str:
+        return f"""ARRAY(SELECT id FROM releasetools_mutex l WHERE {_PG_EXPIRES} > now AND id = ANY(
+            ARRAY(SELECT {_sql(lock_id + "#")} || generate_series(1, {_MAX_IDS}))))"""
+
+    def _ahead_of(self, request: _Request) -> str:
+        return f"""need > 0 AND lapses_at > now AND arrival < coalesce((SELECT arrival
+            FROM releasetools_mutex_queue WHERE attempt = {_sql(request.attempt)}),
+            {_MAX_INTEGER})"""
+
+    def whole(self, ids: tuple[str, ...]) -> str:
+        array = _sql(ids)
+        return self._state(f"l.id = ANY({array})", f"ids && {array}", slots=self._slots(ids[0]))
+
+    def front(
+        self, ids: Sequence[str], request: _Request | None = None, slots: bool = False
+    ) -> str:
+        array, ahead = _sql(ids), "0"
+        writers = f"AND {_PG_WRITER}" if request and request.shared else ""
+        first = f"""ARRAY(SELECT attempt FROM unnest({array}) wanted, LATERAL (
+            SELECT attempt FROM releasetools_mutex_queue
+            WHERE wanted = ANY(ids) AND need > 0 AND lapses_at > now {writers}
+            ORDER BY arrival LIMIT {len(ids)}) front)"""
+        if request:
+            first += f" || {_sql(request.attempt)}"
+            ahead = f"""(SELECT count(*) FROM (SELECT FROM releasetools_mutex_queue
+                WHERE ids && {array} AND {self._ahead_of(request)} LIMIT {_MAX_COUNTED}) ahead)"""
+        held = self._slots(ids[0]) if slots else "NULL"
+        return self._state(f"l.id = ANY({array})", f"attempt = ANY({first})", ahead, held)
+
+    def listing(self, owner: str | None, expired_only: bool) -> str:
+        where = "true" if owner is None else f"l.owner = {_sql(owner)}"
+        if expired_only:
+            where += " AND l.expires_at <= now"
+        return self._state(f"({where} OR {_PG_IS_COVER})", "false" if expired_only else "true")
+
+    def _may_take(self, plan: _Plan) -> str:
+        request, ids = plan.request, _sql(plan.ids)
+        attempt, owner = _sql(request.attempt), _sql(request.owner)
+        joinable = f"AND l.owner IS DISTINCT FROM '{_READERS}'" if request.shared else ""
+        obstacles = [
+            f"releasetools_mutex l WHERE id = ANY({ids}) AND {_PG_EXPIRES} > now {joinable}"
+        ]
+        if not plan.jumps:
+            obstacles.append(f"""releasetools_mutex_queue WHERE ids && {ids}
+                AND {self._ahead_of(request)} AND attempt <> ALL({_sql(plan.passing)})
+                AND {_PG_WRITER if request.shared else "true"}""")
+        if request.shared:
+            obstacles.append(f"""releasetools_mutex l, releasetools_mutex_history h
+                WHERE l.id = ANY({ids}) AND {_PG_BEHIND} AND ends_at > now
+                  AND attempt = {attempt} AND NOT details ? 'ending'""")
+        if others := [each for each in request.ids if each not in plan.ids + plan.keeping]:
+            obstacles.append(f"""{_PG_LOCKS} WHERE l.id = ANY({_sql(others)})
+                AND {_PG_EXPIRES} > now
+                AND (attempt = {attempt} OR {request.reentrant} AND h.owner = {owner})""")
+        if self.upgraded:
+            obstacles.append(f"""releasetools_mutex_freezes, unnest({ids}) wanted
+                WHERE ends_at > now AND wanted LIKE matches
+                  AND coalesce({owner}, '') <> ALL(allow)""")
+        guard = " AND ".join(f"NOT EXISTS (SELECT FROM {obstacle})" for obstacle in obstacles)
+        if request.rank is not None:
+            guard += f""" AND EXISTS (SELECT FROM releasetools_mutex_queue
+                WHERE attempt = {attempt} AND NOT details ? 'rival')"""
+        return guard
+
+    def take(self, plan: _Plan) -> str:
+        request, now = plan.request, "(SELECT now FROM clock)"
+        details = _pg_json(_LOCK.details(_granted(request, "", 0, 0, 0)))
+        row, cover = _sql(request.owner, request.reason), "NULL"
+        replace = f"""created_at = excluded.created_at, expires_at = excluded.expires_at
+            WHERE l.expires_at <= {now}"""
+        if request.shared:
+            row, cover = _sql(_READERS, "shared"), _pg_instant("taken.created_at")
+            details += f" || jsonb_build_object('cover', {cover})"
+            replace = f"""expires_at = greatest(l.expires_at, excluded.expires_at), created_at =
+                CASE WHEN l.expires_at > {now} THEN l.created_at ELSE excluded.created_at END
+              WHERE l.expires_at <= {now} OR l.owner = excluded.owner"""
+        queued = f", queued AS ({self.enqueue(request, 'NOT EXISTS (SELECT FROM taken)')})"
+        return f"""
+            WITH clock AS (SELECT {_PG_NOW} AS now),
+            allowed AS (SELECT now, nextval('releasetools_mutex_tokens') AS token
+              FROM clock WHERE {self._may_take(plan)}),
+            fresh AS (SELECT wanted, token, {_pg_expiry("now", request.lease)} AS expires,
+                greatest(now, (SELECT max(created_at) + interval '1 millisecond'
+                  FROM releasetools_mutex_history WHERE id = wanted)) AS created
+              FROM allowed, unnest({_sql(plan.ids)}) wanted),
+            taken AS (
+              INSERT INTO releasetools_mutex AS l (id, owner, reason, created_at, expires_at)
+              SELECT wanted, {row}, created, expires FROM fresh
+              ON CONFLICT (id) DO UPDATE SET owner = excluded.owner, reason = excluded.reason,
+                {replace} RETURNING id, created_at),
+            served AS (DELETE FROM releasetools_mutex_queue
+              WHERE attempt = {_sql(request.attempt)} AND EXISTS (SELECT FROM taken))
+            {queued if plan.or_queue else ""}
+            INSERT INTO releasetools_mutex_history (id, created_at, ends_at, token, owner, reason,
+              attempt, host, url, waited_ms, renewing {self._new(", details")})
+            SELECT id, created, expires, token, {_sql(request.owner, request.reason)},
+              {_sql(request.attempt, request.host, request.url, plan.waited, request.renewing)}
+              {self._new(f", {details}")}
+            FROM taken JOIN fresh ON wanted = id
+            RETURNING 'changed', id, {_pg_instant("created_at")}, {_pg_instant("ends_at")}, token,
+              {self._new("details->'cover'", "NULL")};"""
+
+    def _change_rows(self, change: str, history: str) -> str:
+        """Changes lock rows `l`, and their history rows `h` to match."""
+        return f"""WITH l AS ({change} RETURNING l.id, l.created_at, l.expires_at),
+            noted AS (UPDATE releasetools_mutex_history h SET {history}
+              FROM l WHERE h.id = l.id AND h.created_at = l.created_at)
+            SELECT 'changed', id, {_pg_instant("created_at")}, {_pg_instant(_PG_EXPIRES)} FROM l;"""
+
+    def _pinned_rows(self, locks: Sequence[_Lock]) -> str:
+        """A cover is meant only if it was named as one: it has its first reader's `created`."""
+        rows = [lock for lock in locks if lock.cover is None]
+        covers = _ids_of(lock for lock in rows if lock.owner in (_READERS, _STOPPING))
+        named = f"(NOT {_PG_IS_COVER} OR l.id = ANY({_sql(covers)}))"
+        return f"{_pg_pinned('l', (lock.pin for lock in rows))} AND {named}"
+
+    def _change_members(self, locks: Sequence[_Lock], change: str, guard: str, report: str) -> str:
+        """Changes those that stand behind covers, and then fits each cover to what is left."""
+        members = [lock for lock in locks if lock.cover]
+        if not members:
+            return ""
+        covers = _pg_pinned("l", {(lock.id, lock.cover or 0) for lock in members})
+        latest = f"(SELECT max(ends_at) FROM releasetools_mutex_history h WHERE {_PG_BEHIND})"
+        return f"""WITH h AS (UPDATE releasetools_mutex_history h SET {change}
+              FROM releasetools_mutex l, {_PG_CLOCK} WHERE {covers} AND {_PG_BEHIND} AND {guard}
+                AND {_pg_pinned("h", (lock.pin for lock in members))} RETURNING h.*)
+            SELECT 'changed', id, {_pg_instant("created_at")}, {_pg_instant("ends_at")}
+              FROM h WHERE {report};
+            DELETE FROM releasetools_mutex l WHERE {covers} AND {_PG_IS_COVER} AND {latest} IS NULL;
+            UPDATE releasetools_mutex l SET expires_at = {latest}
+              WHERE {covers} AND {_PG_IS_COVER};"""
+
+    def extend(self, locks: Sequence[_Lock], renewal: _Renewal) -> str:
+        ended = f"(coalesce(details, '{{}}') #- {_sql(['work', renewal.ends or ''])})"
+        details, expiry = ended, _pg_expiry(_PG_NOW, renewal.lease)
+        if renewal.lease != 0:
+            details += f""" || CASE WHEN {expiry} > ends_at OR details->'work' <> '{{}}'
+                THEN jsonb_build_object('renewed', {_pg_instant(_PG_NOW)}) ELSE '{{}}' END"""
+        if work := renewal.starts:
+            place = _sql(["work", work.attempt])
+            details = f"jsonb_set({details}, {place}, {_pg_json(_WORK.write(work))})"
+        history = f"renewing = coalesce({_sql(renewal.renewing)}, renewing)"
+        if renewal.reenter:
+            history += f", attempt = '{_REENTERED}'"
+            blind = f"{renewal.blind} OR attempt = '{_REENTERED}' AND NOT details ? 'reentered'"
+            details = f"""({details}) - CASE WHEN {blind} THEN 'work' ELSE '' END
+                || {_pg_json({"reentered": True})}"""
+        expires = f"greatest({_PG_EXPIRES}, {expiry})"
+        if renewal.until:
+            idle = self._new(f"AND coalesce({ended}->'work', '{{}}') = '{{}}'")
+            expires = f"""coalesce((SELECT {_pg_timestamp(renewal.until)}
+                FROM releasetools_mutex_history h WHERE h.id = l.id AND h.created_at = l.created_at
+                  AND attempt <> '{_REENTERED}' {idle}), {expires})"""
+        return self._change_rows(
+            f"""UPDATE releasetools_mutex l SET expires_at = {expires}
+                WHERE {self._pinned_rows(locks)} AND {_PG_EXPIRES} > {_PG_NOW}
+                  AND l.owner IS DISTINCT FROM '{_STOPPING}'""",
+            f"ends_at = l.expires_at, {history} {self._new(f', details = {details}')}",
+        ) + self._change_members(
+            locks,
+            f"""details = CASE WHEN details ? 'ending' THEN {ended} ELSE {details} END,
+              renewing = CASE WHEN details ? 'ending' THEN renewing
+                ELSE coalesce({_sql(renewal.renewing)}, renewing) END,
+              ends_at = greatest(ends_at, CASE WHEN NOT details ? 'ending' THEN {expiry} END)""",
+            "ends_at > now",
+            "NOT details ? 'ending'",
+        )
+
+    def revoke(self, locks: Sequence[_Lock], ending: _Ending) -> str:
+        told = _pg_json({"ending": _ENDING.write(ending)})
+        pins = [lock.pin for lock in locks]
+        members = self._change_members(
+            locks, f"details = details || {told}", "NOT details ? 'ending'", "true"
+        )
+        return f"""{members}
+            WITH covered AS (
+              UPDATE releasetools_mutex l SET owner = '{_STOPPING}',
+                reason = {_sql(_stop_reason(ending))}, created_at = greatest({_PG_NOW},
+                  date_trunc('milliseconds', l.created_at) + interval '1 millisecond')
+              FROM releasetools_mutex was
+              WHERE was.id = l.id AND {_pg_pinned("l", pins)} AND NOT {_PG_IS_COVER}
+              RETURNING l.id, was.created_at, {_pg_instant("l.created_at")} AS cover,
+                {_PG_EXPIRES} AS expires),
+            noted AS (UPDATE releasetools_mutex_history h SET ends_at = expires, details =
+                coalesce(details, '{{}}') || {told} || jsonb_build_object('cover', cover)
+              FROM covered c WHERE h.id = c.id AND h.created_at = c.created_at)
+            SELECT 'changed', id, {_pg_instant("created_at")}, {_pg_instant("expires")}
+              FROM covered;
+            SELECT 'woken', count(pg_notify('{_EVERYONE}', work))
+              FROM releasetools_mutex_history h, jsonb_object_keys(details->'work') work
+              WHERE {_pg_pinned("h", pins)};"""
+
+    def drop(self, locks: Sequence[_Lock], ending: _Ending) -> str:
+        spared = f"attempt = '{_REENTERED}'" if ending.how == "released" else "false"
+        if ending.if_idle:
+            spared = f"""details->'work' IS DISTINCT FROM '{{}}'
+                OR attempt = '{_REENTERED}' AND NOT details ? 'reentered'"""
+        row_guard, member_guard = "true", f"NOT ({spared})"
+        if ending.how == "expired":
+            row_guard, member_guard = f"l.expires_at <= {_PG_NOW}", "ends_at <= now"
+        elif spared != "false":
+            row_guard = f"""NOT EXISTS (SELECT FROM releasetools_mutex_history h
+                WHERE h.id = l.id AND h.created_at = l.created_at AND ({spared}))"""
+        word, cause = _sql(_stored_ending(ending)), ""
+        if ending.by:
+            told = _pg_json({"ending": _ENDING.write(ending._replace(if_idle=False))})
+            cause = self._new(f", details = {told} || coalesce(details, '{{}}')")
+        rows = self._change_rows(
+            f"DELETE FROM releasetools_mutex l WHERE {self._pinned_rows(locks)} AND {row_guard}",
+            f"""ends_at = least(l.expires_at, {_PG_NOW}),
+              ending = CASE WHEN l.expires_at <= {_PG_NOW} THEN 'expired' ELSE {word} END
+              {cause}""",
+        )
+        members = self._change_members(
+            locks,
+            f"""ends_at = least(ends_at, now), ending = CASE WHEN ends_at <= now THEN 'expired'
+              WHEN details ? 'ending' THEN 'unlocked' ELSE {word} END {cause}""",
+            member_guard,
+            "true",
+        )
+        return rows + members + self.wake_first(_ids_of(locks))
+
+    def wake_first(self, ids: Sequence[str]) -> str:
+        present = "freed = ANY(ids) AND lapses_at > now"
+        return f"""SELECT 'woken', count(pg_notify(channel, attempt))
+            FROM {_PG_CLOCK}, unnest({_sql(ids)}) freed, LATERAL (
+              SELECT channel, attempt FROM releasetools_mutex_queue WHERE {present}
+                AND arrival <= coalesce((SELECT arrival FROM releasetools_mutex_queue
+                  WHERE {present} AND need > 0 AND {self._new(_PG_WRITER, "true")}
+                  ORDER BY arrival LIMIT 1), {_MAX_INTEGER}) OFFSET 0) first_in_line;"""
+
+    def enqueue(self, request: _Request, condition: str = "true") -> str:
+        waiter = _as_waiter(request, 0)
+        columns = "attempt, ids, need, owner, reason, host, url, channel, since, lapses_at"
+        values = f"""{_sql(waiter.attempt, waiter.ids, waiter.need, waiter.owner, waiter.reason)},
+            {_sql(waiter.host, waiter.url, self._channel)},
+            {_PG_NOW}, {_pg_expiry(_PG_NOW, _WAITER_LIFE)}"""
+        update = "lapses_at = excluded.lapses_at, channel = excluded.channel"
+        if self.upgraded:
+            columns += ", details"
+            values += f", {_pg_json(_WAITER.details(waiter))}"
+            update += """, ids = excluded.ids,
+                need = CASE WHEN q.details ? 'rival' THEN 0 ELSE excluded.need END,
+                details = CASE WHEN q.details ? 'rival' THEN q.details ELSE excluded.details END"""
+        if request.priority:  # a restricted role may call this sequence, but not the identity's
+            columns += ", arrival"
+            values += (
+                f", nextval('releasetools_mutex_tokens') - {request.priority * _PRIORITY_STEP}"
+            )
+        return f"""INSERT INTO releasetools_mutex_queue AS q ({columns}) OVERRIDING SYSTEM VALUE
+            SELECT {values} WHERE {condition} ON CONFLICT (attempt) DO UPDATE SET {update}"""
+
+    def supersede(self, ids: Sequence[str]) -> str:
+        ranked = f"ids && {_sql(ids)} AND details ? 'rank' AND NOT details ? 'rival'"
+        rival = """(SELECT jsonb_build_array(rank, r.owner, r.host, r.url) FROM ranks r
+            WHERE r.ids && q.ids AND rank > q.details->'rank' ORDER BY rank DESC LIMIT 1)"""
+        return f"""WITH ranks AS (
+              SELECT ids, details->'rank' AS rank, owner, host, url FROM releasetools_mutex_queue
+                WHERE {ranked} AND lapses_at > {_PG_NOW}
+              UNION ALL SELECT ARRAY[h.id], details->'rank', h.owner, host, url FROM {_PG_LOCKS}
+                WHERE l.id = ANY({_sql(ids)}) AND {_PG_EXPIRES} > {_PG_NOW}
+              UNION ALL SELECT ARRAY[h.id], details->'rank', h.owner, host, url
+                FROM releasetools_mutex l, releasetools_mutex_history h
+                WHERE l.id = ANY({_sql(ids)}) AND {_PG_BEHIND} AND ends_at > {_PG_NOW}),
+            beaten AS (UPDATE releasetools_mutex_queue q
+              SET need = 0, details = details || jsonb_build_object('rival', {rival})
+              WHERE {ranked} AND {rival} IS NOT NULL RETURNING channel, attempt)
+            SELECT 'woken', count(pg_notify(channel, attempt)) FROM beaten;"""
+
+    def dequeue(self, where: str, ended: str | None) -> str:
+        """Removes waiters, and records that they gave up at `ended`, unless that is None."""
+        delete = f"DELETE FROM releasetools_mutex_queue WHERE {where}"
+        if not (ended and self.upgraded):
+            return f"{delete};"
+        return f"""WITH gone AS ({delete} RETURNING *)
+            INSERT INTO releasetools_mutex_waits SELECT ids, since, {ended}, owner, url FROM gone
+            WHERE need > 0 OR details ? 'wants' OR details ? 'rival';"""
+
+    def trim(self) -> str:
+        old = "".join(
+            f"""DELETE FROM {table} WHERE ctid = ANY(ARRAY(
+                SELECT ctid FROM {table} WHERE ends_at < {_PG_HISTORY_START}
+                ORDER BY ends_at LIMIT {10 * _MAX_IDS} FOR UPDATE SKIP LOCKED));"""
+            for table in [
+                "releasetools_mutex_history",
+                *(_PG_LATER_TABLES if self.upgraded else ()),
+            ]
+        )
+        forgotten = f"""ctid = ANY(ARRAY(SELECT ctid FROM releasetools_mutex_queue
+            WHERE lapses_at < {_pg_expiry(_PG_NOW, -_WAITER_MEMORY)} FOR UPDATE SKIP LOCKED))"""
+        return old + self.dequeue(forgotten, _pg_expiry("lapses_at", -_WAITER_LIFE))
+
+    def _selected(self, query: _Query) -> str:
+        """True of the history rows that a query is about."""
+        tests = [f"ends_at >= {_pg_since(query.since)}"]
+        tests += [f"id = {_sql(query.id)}"] if query.id else []
+        tests += [f"id LIKE {_pg_like(query.pattern)}"] if query.pattern else []
+        tests += [f"owner = {_sql(query.owner)}"] if query.owner else []
+        if query.before:
+            lock_id, created = _sql(query.before[0]), _pg_timestamp(query.before[1])
+            tests.append(f"created_at <= {created} AND (created_at < {created} OR id < {lock_id})")
+        return " AND ".join(tests)
+
+    def history(self, query: _Query) -> str:
+        # An entry that we never closed is still held, has expired, or was unlocked, at a time
+        # unknown, by releasetools/mutex.
+        details, created = self._new("details", "NULL::jsonb"), _pg_instant("h.created_at")
+        return f"""SELECT json_agg(json_build_array(h.id, token, h.owner, h.reason, host, url,
+              {created}, waited_ms,
+              CASE WHEN ending IS NOT NULL OR lapsed THEN {_pg_instant("due")} END,
+              coalesce(ending,
+                CASE WHEN lapsed THEN 'expired' WHEN l.id IS NULL THEN 'unlocked' END),
+              {details}) ORDER BY h.created_at DESC, h.id DESC)
+            FROM (SELECT *, ({details}->>'cover')::bigint AS cover FROM releasetools_mutex_history
+                WHERE {self._selected(query)}
+                ORDER BY created_at DESC, id DESC LIMIT {_sql(query.limit)}) h
+              LEFT JOIN releasetools_mutex l
+                ON l.id = h.id AND {_pg_instant("l.created_at")} = coalesce(cover, {created}),
+              coalesce(CASE WHEN cover IS NULL THEN l.expires_at END, ends_at) due,
+              LATERAL (SELECT due <= coalesce(min(created_at), {_PG_NOW}) AS lapsed
+                FROM releasetools_mutex_history WHERE h.ending IS NULL AND cover IS NULL
+                  AND id = h.id AND created_at > h.created_at) next"""
+
+    def usage(self, query: _Query) -> str:
+        since, now = _pg_since(query.since), "(now() AT TIME ZONE 'UTC')"
+        start, end = f"greatest(created_at, {since})", f"least(ends_at, {now})"
+        rows = f"releasetools_mutex_history WHERE {self._selected(query)}"
+        given_up = f"""SELECT 'given up', json_agg(json_build_array(ids, {_pg_instant("since")},
+              {_pg_instant("ends_at")}, owner, url)) FROM releasetools_mutex_waits
+            WHERE ends_at >= {since} AND EXISTS (
+              SELECT FROM unnest(ids) id WHERE id LIKE {_pg_like(query.pattern or "*")});"""
+        return f"""{self._new(given_up)}
+            SELECT 'totals', {_pg_instant(now)}, count(*), coalesce(sum(waited), 0)::bigint FROM (
+              SELECT max(waited_ms) AS waited FROM {rows} AND created_at >= {since}
+              GROUP BY token) grants;
+            SELECT 'samples', id,
+              coalesce(string_agg(waited_ms::text, ',') FILTER (WHERE created_at >= {since}), ''),
+              string_agg((date_part('epoch', {end} - {start}) * 1000)::bigint::text, ','),
+              string_agg({_pg_instant(start)} || ',' || {_pg_instant(end)}, ',')
+                FILTER (WHERE {self._new("details ? 'shared'", "false")})
+            FROM {rows} GROUP BY id"""
+
+
+def _pg_since(seconds: int) -> str:
+    return _pg_expiry("(now() AT TIME ZONE 'UTC')", -min(seconds, _HISTORY_DAYS * 86400))
+
+
+def _pg_state(ids: tuple[str, ...], parts: list[Any]) -> _State:
+    now, rows, members, waiters, freezes, ahead, slots = parts
+    rows, members = ([_LOCK.make(it, it[-1]) for it in each or ()] for each in (rows, members))
     return _State(
         ids,
         now,
-        tuple(_Lock(*row[: len(_Lock._fields)]) for row in locks or ()),
-        tuple(_Waiter(*row[: len(_Waiter._fields)]) for row in waiters or ()),
-        slack,
+        _uncovered(rows, members),
+        tuple(_WAITER.make(row, row[-1]) for row in waiters or ()),
+        freezes=tuple(map(_FREEZE.read, freezes or ())),
+        ahead=ahead,
+        slots=tuple(sorted(slots or ())),
     )
 
 
-class _PostgresStore(_Store):
-    """Each call is one message to the server, so no database lock outlasts a frozen client."""
+def _tagged(rows: Iterable[list[Any]], tag: str) -> list[list[Any]]:
+    return [row[1:] for row in rows if row[0] == tag]
 
+
+class _Tables:
+    """Runs statements, and creates or upgrades the tables when one shows that they are missing."""
+
+    def __init__(self, session: _Session, log: _Log) -> None:
+        self._session, self._log = session, log
+        self._upgrade_at = 0.0  # until then we go by format 1, since the upgrade was refused
+        self._surveyed = "search_path" in session.target.parameters.get("options", "")
+        self._trim_at = 0.0
+
+    def is_trim_due(self) -> bool:
+        due = _clock() >= self._trim_at
+        self._trim_at = _clock() + 1 if due else self._trim_at
+        return due
+
+    def _create(self, timeout: float) -> None:
+        # The two-key form, which no lock id's key can collide with. ALTER TABLE holds up every
+        # renewal while it waits, so it does not wait long.
+        self._session.run(
+            f"""SELECT pg_advisory_xact_lock(hashtext('releasetools_mutex'), 0);
+            SET LOCAL lock_timeout = 500; {_PG_CHOOSE_SCHEMA} {_pg_schema_sql()}""",
+            "",
+            timeout,
+        )
+
+    def _run_creating(self, run: Callable[[], _T], timeout: float) -> _T:
+        try:
+            return run()
+        except _SqlError as error:
+            if error.code not in ("42P01", "42703"):  # a missing table or column
+                raise
+        self._create(timeout)
+        return run()
+
+    def run(self, run: Callable[[bool], _T], timeout: float, feature: str = "") -> _T:
+        """`run` is told whether to go by format 2, without which there is no `feature`."""
+        try:
+            if feature or _clock() >= self._upgrade_at:
+                try:
+                    result = self._run_creating(lambda: run(True), timeout)
+                    self._upgrade_at = 0
+                    return result
+                except (_SqlError, _NotPrimary) as error:
+                    if feature or getattr(error, "code", "42501") not in ("42501", "55P03"):
+                        raise
+                    self._upgrade_at = _clock() + 60 * isinstance(error, _SqlError)
+            return self._run_creating(lambda: run(False), timeout)
+        except _SqlError as error:
+            raise self._explained(error, feature) from None
+
+    def _explained(self, error: _SqlError, feature: str) -> MutexError:
+        user = self._session.target.user
+        if error.code == "3F000":
+            return MutexError(
+                f"no schema on the search path exists, or '{user}' may use none; "
+                f"check search_path in the role's settings and in {_URL_VARIABLE}"
+            )
+        if error.code == "42501":
+            return MutexError(
+                f"the role '{user}' may not create or use mutex's tables"
+                f"{feature and f' for {feature}'} ({error.text}). "
+                "Have an administrator run the SQL that `mutex schema` prints"
+            )
+        if error.code == _PG_ELSEWHERE:
+            return ConfigError(
+                f"this database keeps its locks in the schema {error.text}, where '{user}' does "
+                "not look, and a second set would exclude nobody. Name the schema that you mean: "
+                f"add options=-csearch_path={error.text} to {_URL_VARIABLE}"
+            )
+        if error.code == _PG_FROZEN:
+            return NotAcquired(error.text)
+        return _Unavailable(str(error)) if error.code in ("55P03", "42P07", "42710") else error
+
+    def survey(self) -> str:
+        """A statement that finds other sets of tables, until one message has got through."""
+        return (
+            (not self._surveyed)
+            * """SELECT 'elsewhere', relnamespace::regnamespace::text
+            FROM pg_class WHERE relname = 'releasetools_mutex' AND NOT pg_table_is_visible(oid);"""
+        )
+
+    def note(self, rows: Iterable[list[Any]]) -> None:
+        self._surveyed = True
+        for (schema,) in _tagged(rows, "elsewhere"):
+            self._log.warn(
+                f"the schema {schema} has another set of locks, which exclude nobody here. Give "
+                f"every client the same options=-csearch_path=SCHEMA in {_URL_VARIABLE}"
+            )
+
+
+class _PostgresStore(_Store):
     def __init__(self, target: _Target, log: _Log) -> None:
         super().__init__(f"{target}/{target.database}")
         self.target = target
-        self._log = log
-        self._connection: Any = None
-        self._wire: _Wire | None = None
-        self._listening = False
-        self._woken: list[str] = []
+        self._session = _Session(target, log)
+        self._tables = _Tables(self._session, log)
+
+    def traits(self) -> _Traits:
+        return _Traits(features=(*_FEATURES, "crowd"))
 
     def close(self) -> None:
-        connection, self._connection, self._wire = self._connection, None, None
-        self._listening = False
-        if connection:
-            connection.close()
+        self._session.close()
 
-    def _open(self) -> _Wire:
-        if self._wire:
-            try:
-                self._woken += self._wire.notifications(0, self.timeout)
-                return self._wire
-            except OSError:  # it died while idle, so nothing is in doubt
-                self.close()
-        timeout = self.target.connect_timeout * self.timeout / _REPLY_TIMEOUT
-        self._connection, wire = _connect(self.target, timeout, self._log)
-        self._wire = wire
-        return wire
-
-    def _run(self, sql: str, may_create: bool = True) -> list[Any]:
-        self._open().sock.settimeout(self.timeout)
-        try:
-            rows: list[Any] = self._connection.run(sql) or []
-            while self._connection.notifications:
-                self._woken.append(self._connection.notifications.popleft()[2])
-            return rows
-        except BaseException as error:
-            self.close()  # it may be mid-reply or mid-transaction
-            if not isinstance(error, Exception):
-                raise
-            code, text = _server_error(error)
-        if code in ("42P01", "42703") and may_create:  # a missing table or column
-            # The two-key form, which no lock id's key can collide with.
-            one_at_a_time = "SELECT pg_advisory_xact_lock(hashtext('releasetools_mutex'), 0);"
-            self._run(self._transaction(one_at_a_time + _pg_schema_sql()), may_create=False)
-            return self._run(sql, may_create=False)
-        if code == "3F000":
-            raise MutexError(
-                f"no schema on the search path exists, or '{self.target.user}' may use none; "
-                f"check search_path in the role's settings and in {_URL_VARIABLE}"
+    def _run(
+        self,
+        write: Callable[[_Statements], str] | None,
+        read: Callable[[_Statements], str],
+        feature: str = "",
+        durable: bool = True,
+    ) -> list[Any]:
+        def run(upgraded: bool) -> list[Any]:
+            sql = _Statements(upgraded, self.channel)
+            # So that a right which only the read needs is missed before the write, not after it.
+            proof = "SELECT FROM releasetools_mutex_freezes WHERE false;" * upgraded
+            change = proof + write(sql) if write else ""
+            return self._session.run(
+                change, self._tables.survey() + read(sql), self.timeout, durable
             )
-        if code == "42501":
-            raise MutexError(
-                f"the role '{self.target.user}' may not create or use mutex's tables ({text}). "
-                "Have an administrator run the SQL that `mutex schema` prints"
-            )
-        if code == "25006":
-            raise _Unavailable(f"{self.target} is read-only; use the primary", reached=False)
-        if code[:2] in ("", "08", "40", "53", "55", "57") or code in ("23505", "42P07", "42710"):
-            raise _Unavailable(f"{self.target} did not finish the request: {text}")
-        raise MutexError(f"{self.target} reported: {text} (SQLSTATE {code})")
 
-    def _transaction(self, statements: str) -> str:
-        # The server gives up before we do, so that an abandoned write does not land much later.
-        # A commit that a crash could undo would let a second holder in.
-        return f"""BEGIN ISOLATION LEVEL READ COMMITTED;
-            SET LOCAL statement_timeout = {int(self.timeout * 900)};
-            SELECT 'set', set_config('synchronous_commit', 'on', true)
-              WHERE current_setting('synchronous_commit') = 'off';
-            {statements} COMMIT;"""
+        rows = self._tables.run(run, self.timeout, feature)
+        self._tables.note(rows)
+        return rows
 
-    def _exchange(
-        self, ids: tuple[str, ...], write: str = "", locked: bool = True, detailed: bool = False
-    ) -> tuple[_State, list[Any]]:
-        """Writes, then reads the state. Returns it, and the rows tagged 'changed'."""
-        array = _sql(ids)
-        if write and locked:
-            # A statement of its own: the write's snapshot must date from after this wait.
-            write = f"""SELECT 'locked', count(pg_advisory_xact_lock(key)) FROM
-                (SELECT hashtext(id) AS key FROM unnest({array}) id ORDER BY 1) keys; {write}"""
-        read = _pg_state(f"l.id = ANY({array})", f"ids && {array}", detailed)
-        rows = self._run((self._transaction(write) if write else "") + read)
-        return _read_state(ids, *rows[-1][1]), [row[1:] for row in rows if row[0] == "changed"]
-
-    def _enqueue(self, request: _Request, condition: str) -> str:
-        fields = _sql(request.attempt, request.ids, request.need, request.owner, request.reason)
-        return f"""INSERT INTO releasetools_mutex_queue
-              (attempt, ids, need, owner, reason, host, url, channel, since, lapses_at)
-            SELECT {fields}, {_sql(request.host, request.url, self.channel)}, {_PG_NOW},
-              {_pg_expiry(_PG_NOW, _WAITER_LIFE)} WHERE {condition}
-            ON CONFLICT (attempt)
-              DO UPDATE SET lapses_at = excluded.lapses_at, channel = excluded.channel"""
+    def _ask(self, statement: str) -> list[Any]:
+        return self._session.run("", statement, self.timeout)
 
     def look(self, ids: tuple[str, ...], detailed: bool) -> _Reply:
-        return _Reply(self._exchange(ids, detailed=detailed)[0])
+        rows = self._run(None, lambda sql: sql.whole(ids) if detailed else sql.front(ids))
+        return _Reply(_pg_state(ids, rows[-1][1]))
+
+    def _feature_of(self, request: _Request) -> str:
+        return "shared locks" if request.shared else "supersede" * (request.rank is not None)
 
     def take(self, plan: _Plan) -> _Reply:
         request = plan.request
-        ids, attempt = _sql(plan.ids), _sql(request.attempt)
-        others = [each for each in request.ids if each not in plan.ids + plan.keeping]
-        ours = f"h.attempt = {attempt}"
-        if request.reentrant:
-            ours += f" OR l.owner = {_sql(request.owner)}"
-        holds_no_other = f"""AND NOT EXISTS (SELECT FROM {_PG_LOCKS}
-            WHERE l.id = ANY({_sql(others)}) AND {_PG_EXPIRES} > now AND ({ours}))"""
-        queued = f", queued AS ({self._enqueue(request, 'NOT EXISTS (SELECT FROM taken)')})"
-        write = f"""
-            WITH clock AS (SELECT {_PG_NOW} AS now),
-            allowed AS (
-              SELECT now, nextval('releasetools_mutex_tokens') AS token FROM clock
-              WHERE NOT EXISTS (SELECT FROM releasetools_mutex l
-                  WHERE l.id = ANY({ids}) AND {_PG_EXPIRES} > now)
-                AND NOT EXISTS (SELECT FROM releasetools_mutex_queue
-                  WHERE ids && {ids} AND need > 0 AND lapses_at > now
-                    AND attempt <> ALL({_sql(plan.passing)})
-                    AND arrival < ALL(
-                      SELECT arrival FROM releasetools_mutex_queue WHERE attempt = {attempt}))
-                {holds_no_other if others else ""}),
-            taken AS (
-              INSERT INTO releasetools_mutex AS l (id, owner, reason, created_at, expires_at)
-              SELECT wanted, {_sql(request.owner, request.reason)},
-                greatest(now, (SELECT max(created_at) + interval '1 millisecond'
-                  FROM releasetools_mutex_history WHERE id = wanted)),
-                {_pg_expiry("now", request.lease)}
-              FROM allowed, unnest({ids}) wanted
-              ON CONFLICT (id) DO UPDATE SET owner = excluded.owner, reason = excluded.reason,
-                created_at = excluded.created_at, expires_at = excluded.expires_at
-              WHERE l.expires_at <= (SELECT now FROM clock)
-              RETURNING l.*),
-            served AS (DELETE FROM releasetools_mutex_queue
-              WHERE attempt = {attempt} AND EXISTS (SELECT FROM taken))
-            {queued if plan.or_queue else ""}
-            INSERT INTO releasetools_mutex_history (id, created_at, ends_at, token, owner, reason,
-              attempt, host, url, waited_ms, renewing)
-            SELECT id, created_at, expires_at, token, owner, reason,
-              {_sql(request.attempt, request.host, request.url, plan.waited, request.renewing)}
-            FROM taken, allowed
-            RETURNING 'changed', id, {_pg_instant("created_at")}, {_pg_instant("ends_at")}, token;
-        """
-        # Housekeeping rides on a request's first try, never on a hand-off.
-        state, rows = self._exchange(request.ids, write + ("" if plan.waited else _PG_TRIM))
-        return _Reply(state, tuple(_granted(plan, *row) for row in rows))
+        trims = not plan.waited and self._tables.is_trim_due()  # never on a hand-off
+        rows = self._run(
+            lambda sql: _pg_lock_ids(request.ids) + sql.take(plan) + sql.trim() * trims,
+            lambda sql: sql.front(request.ids, request, plan.with_slots),
+            self._feature_of(request),
+        )
+        taken = (
+            _granted(request, *granted)._replace(cover=cover)
+            for *granted, cover in _tagged(rows, "changed")
+        )
+        return _Reply(_pg_state(request.ids, rows[-1][1]), tuple(taken))
 
     def _change(
-        self, locks: tuple[_Lock, ...], change: str, history: str, then: str = ""
+        self,
+        locks: tuple[_Lock, ...],
+        change: Callable[[_Statements, Sequence[_Lock]], str],
+        feature: str = "",
     ) -> _Reply:
-        """Changes lock rows `l`, and their history rows `h` to match."""
-        state, rows = self._exchange(
-            _ids_of(locks),
-            f"""WITH l AS ({change} RETURNING l.id, l.created_at, l.expires_at),
-            noted AS (UPDATE releasetools_mutex_history h SET {history}
-              FROM l WHERE h.id = l.id AND h.created_at = l.created_at)
-            SELECT 'changed', id, {_pg_instant(_PG_EXPIRES)} FROM l; {then}""",
+        ids = _ids_of(locks)
+        rows = self._run(
+            lambda sql: _pg_lock_ids(ids) + change(sql, locks),
+            lambda sql: sql.front(ids),
+            feature or "shared and broken locks" * any(lock.cover for lock in locks),
         )
-        return _Reply(state, _with_expiries(locks, dict(rows)))
+        state, changed = (
+            _pg_state(ids, rows[-1][1]),
+            _with_expiries(locks, _tagged(rows, "changed")),
+        )
+        missed = {lock.pin for lock in locks if not lock.cover} - {lock.pin for lock in changed}
+        if covered := tuple(lock for lock in state.locks if lock.cover and lock.pin in missed):
+            # They have been covered since the caller looked, which is too rare to plan for.
+            later, more = self._change(covered, change)
+            others = tuple(lock for lock in state.locks if lock.id not in later.ids)
+            return _Reply(later._replace(ids=ids, locks=others + later.locks), changed + more)
+        return _Reply(state, changed)
 
-    def extend(self, locks: tuple[_Lock, ...], lease: int | None, renewing: bool | None) -> _Reply:
-        return self._change(
-            locks,
-            f"""UPDATE releasetools_mutex l
-                SET expires_at = greatest({_PG_EXPIRES}, {_pg_expiry(_PG_NOW, lease)})
-                WHERE {_pg_pinned(locks)} AND {_PG_EXPIRES} > {_PG_NOW}""",
-            f"""ends_at = l.expires_at, renewing = coalesce({_sql(renewing)}, renewing),
-                attempt = CASE WHEN h.id = ANY({_sql(_shared_ids(locks))})
-                  THEN '{_SHARED}' ELSE attempt END""",
-        )
+    def extend(self, locks: tuple[_Lock, ...], renewal: _Renewal) -> _Reply:
+        return self._change(locks, lambda sql, locks: sql.extend(locks, renewal))
 
-    def drop(self, locks: tuple[_Lock, ...], ending: str) -> _Reply:
-        removable = {
-            "released": f"""NOT EXISTS (SELECT FROM releasetools_mutex_history h
-                WHERE h.id = l.id AND h.created_at = l.created_at AND attempt = '{_SHARED}')""",
-            "expired": f"l.expires_at <= {_PG_NOW}",
-        }.get(ending, "true")
-        return self._change(
-            locks,
-            f"DELETE FROM releasetools_mutex l WHERE {_pg_pinned(locks)} AND {removable}",
-            f"""ends_at = least(l.expires_at, {_PG_NOW}), ending =
-                CASE WHEN l.expires_at <= {_PG_NOW} THEN 'expired' ELSE {_sql(ending)} END""",
-            f"""SELECT 'woken', count(pg_notify(channel, attempt))
-                FROM unnest({_sql(_ids_of(locks))}) freed, LATERAL (
-                  SELECT channel, attempt FROM releasetools_mutex_queue
-                  WHERE freed = ANY(ids) AND need > 0 AND lapses_at > {_PG_NOW}
-                  ORDER BY arrival LIMIT 1) first_in_line;""",
+    def revoke(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
+        return self._change(locks, lambda sql, locks: sql.revoke(locks, ending), "break")
+
+    def drop(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
+        feature = "break" * ending.if_idle
+        return self._change(locks, lambda sql, locks: sql.drop(locks, ending), feature)
+
+    def _change_queue(self, request: _Request, write: Callable[[_Statements], str]) -> _Reply:
+        """No lock depends on a place in the queue, so these writes wait for no standby."""
+        rows = self._run(
+            write, lambda sql: sql.front(request.ids, request), self._feature_of(request), False
         )
+        return _Reply(_pg_state(request.ids, rows[-1][1]))
 
     def queue(self, request: _Request) -> _Reply:
-        # No advisory lock: releasetools/mutex fails whenever it finds that busy.
-        write = self._enqueue(request, "true") + ";"
-        return _Reply(self._exchange(request.ids, write, locked=False)[0])
+        def write(sql: _Statements) -> str:
+            if request.rank is None:  # no advisory lock: releasetools/mutex fails when it is busy
+                return f"{sql.enqueue(request)};"
+            return (
+                f"{_pg_lock_ids(request.ids)} {sql.enqueue(request)}; {sql.supersede(request.ids)}"
+            )
 
-    def leave(self, request: _Request) -> _Reply:
-        write = f"DELETE FROM releasetools_mutex_queue WHERE attempt = {_sql(request.attempt)};"
-        return _Reply(self._exchange(request.ids, write)[0])
+        return self._change_queue(request, write)
+
+    def leave(self, request: _Request, gave_up: bool) -> _Reply:
+        # The advisory lock puts this after a take that is still under way.
+        own, ended = f"attempt = {_sql(request.attempt)}", _PG_NOW if gave_up else None
+        return self._change_queue(
+            request._replace(shared=False, rank=None),
+            lambda sql: (
+                _pg_lock_ids(request.ids) + sql.dequeue(own, ended) + sql.wake_first(request.ids)
+            ),
+        )
+
+    def keep_places(self, attempts: tuple[str, ...]) -> list[str]:
+        write = f"""WITH kept AS (
+              UPDATE releasetools_mutex_queue
+              SET lapses_at = {_pg_expiry(_PG_NOW, _WAITER_LIFE)}, channel = {_sql(self.channel)}
+              WHERE attempt = ANY({_sql(attempts)}) AND need > 0
+              RETURNING attempt, arrival, ids, need),
+            edges AS MATERIALIZED (SELECT ids, need, (SELECT arrival FROM releasetools_mutex_queue q
+                WHERE q.ids && kinds.ids AND q.need > 0 AND lapses_at > now ORDER BY arrival
+                OFFSET {_FRONT} * cardinality(kinds.ids) / kinds.need LIMIT 1) AS edge
+              FROM {_PG_CLOCK}, (SELECT DISTINCT ids, need FROM kept) kinds)
+            SELECT attempt FROM kept JOIN edges USING (ids, need) WHERE arrival >= edge;"""
+        return [attempt for (attempt,) in self._session.run(write, "", self.timeout, False)]
 
     def wake(self, attempts: tuple[str, ...]) -> None:
-        self._run(f"""SELECT pg_notify(channel, attempt) FROM releasetools_mutex_queue
-            WHERE attempt = ANY({_sql(attempts)})""")
+        notify = f"""SELECT 'woken', pg_notify(channel, attempt) FROM releasetools_mutex_queue
+            WHERE attempt = ANY({_sql(attempts)})"""
+        self._run(None, lambda sql: notify)
 
     def wakeups(self, seconds: float) -> list[str]:
-        wire = self._open()
-        if not self._listening:
+        session = self._session
+        if not session.listening:
             # UNLISTEN, or channels would pile up on a pooler's shared connections. Return at
             # once, for the caller may have missed a wake-up.
-            self._run(f"UNLISTEN *; LISTEN {self.channel}")
-            self._listening = True
-        elif not self._woken:
-            try:
-                self._woken += wire.notifications(seconds, self.timeout)
-            except OSError:
-                self.close()
-        woken, self._woken = self._woken, []
+            listen = f"UNLISTEN *; LISTEN {self.channel}; LISTEN {_EVERYONE};"
+            session.pooled = self._ask(f"{listen} SELECT pg_backend_pid()") != [
+                [session.connection.backend]
+            ]
+            session.listening = True
+        elif not session.woken:
+            session.receive(seconds)
+        woken, session.woken = session.woken, []
         return woken
 
-    def listing(self, owner: str | None, expired_only: bool) -> _Reply:
-        where = "true" if owner is None else f"l.owner = {_sql(owner)}"
-        if expired_only:
-            where += f" AND l.expires_at <= {_PG_NOW}"
-        return _Reply(_read_state((), *self._run(_pg_state(where, "false", False))[0][1]))
+    def pause(self, request: _Request, seconds: float) -> bool:
+        missed = not self._session.listening
+        return super().pause(request, seconds) or missed
 
-    def history(self, lock_id: str | None, limit: int) -> tuple[_Entry, ...]:
-        # An entry that we never closed is still held, has expired, or was unlocked, at a time
-        # unknown, by releasetools/mutex.
-        rows = self._run(f"""
-            SELECT h.id, token, h.owner, h.reason, host, url, {_pg_instant("h.created_at")},
-              waited_ms, CASE WHEN ending IS NOT NULL OR lapsed THEN {_pg_instant("due")} END,
-              coalesce(ending,
-                CASE WHEN lapsed THEN 'expired' WHEN l.id IS NULL THEN 'unlocked' END)
-            FROM (SELECT * FROM releasetools_mutex_history
-                WHERE {"true" if lock_id is None else f"id = {_sql(lock_id)}"}
-                  AND ends_at >= {_PG_HISTORY_START}
-                ORDER BY created_at DESC LIMIT {_sql(limit)}) h
-              LEFT JOIN releasetools_mutex l ON l.id = h.id AND l.created_at = h.created_at,
-              coalesce(l.expires_at, ends_at) due,
-              LATERAL (SELECT due <= coalesce(min(created_at), {_PG_NOW}) AS lapsed
-                FROM releasetools_mutex_history WHERE id = h.id AND created_at > h.created_at) next
-            ORDER BY h.created_at DESC, token DESC""")
-        return tuple(_Entry(*row) for row in rows)
+    def notifies(self) -> bool:
+        return not self._session.pooled
+
+    def pause_far(self, request: _Request, seconds: float) -> bool:
+        self.close()  # or a long queue would take the connection that the holder's unlock needs
+        time.sleep(seconds)
+        return False
+
+    def listing(self, owner: str | None, expired_only: bool) -> _Reply:
+        rows = self._run(None, lambda sql: sql.listing(owner, expired_only))
+        return _Reply(_listed(_pg_state((), rows[-1][1]), owner, expired_only))
+
+    def history(self, query: _Query) -> tuple[_Entry, ...]:
+        (entries,) = self._run(None, lambda sql: sql.history(query))[-1]
+        return tuple(_stored_entry(entry, entry[-1]) for entry in entries or ())
+
+    def usage(self, query: _Query) -> _Usage:
+        rows = self._run(None, lambda sql: sql.usage(query))
+        (now, count, waited), samples = _tagged(rows, "totals")[0], _tagged(rows, "samples")
+        given_up = (row for (found,) in _tagged(rows, "given up") for row in found or ())
+        return _Usage(
+            now,
+            count,
+            waited,
+            tuple((lock_id, waits, holds) for lock_id, waits, holds, _ in samples),
+            tuple((lock_id, spans) for lock_id, _, _, spans in samples if spans),
+            tuple(map(_GIVEN_UP.read, given_up)),
+        )
+
+    def _end_freezes(self, pattern: str, by: str, sparing: str) -> str:
+        """Frozen waiters get their places back in the same write, so that nobody passes them."""
+        return f"""UPDATE releasetools_mutex_freezes SET ends_at = {_PG_NOW}, thawed_by = {_sql(by)}
+              WHERE pattern = {_sql(pattern)} AND ends_at > {_PG_NOW} AND key <> {_sql(sparing)}
+              RETURNING 'freeze', {_PG_FREEZE};
+            UPDATE releasetools_mutex_queue SET need = (details->'wants'->>1)::int,
+                ids = ARRAY(SELECT jsonb_array_elements_text(details->'wants'->0))
+              WHERE details ? 'wants' AND NOT details ? 'rival';
+            SELECT 'woken', count(pg_notify(channel, attempt)) FROM releasetools_mutex_queue
+              WHERE details ? 'wants'
+                OR EXISTS (SELECT FROM unnest(ids) id WHERE id LIKE {_pg_like(pattern)});"""
+
+    def _change_freezes(self, write: str) -> tuple[_Freeze, ...]:
+        rows = self._run(lambda sql: write, lambda sql: "", "freezes")
+        return tuple(_FREEZE.read(row) for (row,) in _tagged(rows, "freeze"))
+
+    def freeze(self, freeze: _Freeze, lease: int | None) -> tuple[_Freeze, ...]:
+        # The table lock waits for every take that is under way, and later ones see the freeze.
+        return self._change_freezes(f"""
+            LOCK TABLE releasetools_mutex IN SHARE ROW EXCLUSIVE MODE; {_PG_FREEZE_TRIGGER}
+            INSERT INTO releasetools_mutex_freezes
+              SELECT {_sql(freeze.key, freeze.pattern)}, {_pg_like(freeze.pattern)},
+                {_sql(freeze.reason, freeze.by, freeze.allow)}, now, {_pg_expiry("now", lease)}
+              FROM {_PG_CLOCK} ON CONFLICT (key) DO UPDATE SET key = excluded.key
+              RETURNING 'freeze', {_PG_FREEZE};
+            {self._end_freezes(freeze.pattern, freeze.by, freeze.key)}""")
+
+    def thaw(self, pattern: str, by: str) -> tuple[_Freeze, ...]:
+        return self._change_freezes(self._end_freezes(pattern, by, ""))
+
+    def freezes(self, since: int) -> tuple[_Freeze, ...]:
+        select = f"""SELECT 'freeze', {_PG_FREEZE} FROM releasetools_mutex_freezes
+            WHERE ends_at > {_pg_since(since)} ORDER BY created_at DESC"""
+        rows = self._run(None, lambda sql: select * sql.upgraded)
+        return tuple(_FREEZE.read(row) for (row,) in _tagged(rows, "freeze"))
 
     def diagnose(self) -> Iterator[tuple[str, str]]:
-        target = self.target
-        (version,) = self._run("SHOW server_version")[0]
+        ((version,),), session = self._ask("SHOW server_version"), self._session
+        target = session.target
         yield "connection", f"{target}, version {version}, {target.user} on {target.database}"
-        protocol = getattr(self._open().sock, "version", lambda: None)()
-        bound = ", channel binding" if self._connection.bound else ""
+        protocol = getattr(session.wire and session.wire.sock, "version", lambda: None)()
+        bound = ", channel binding" if session.connection.login.bound else ""
         direct = ", direct negotiation" if target.negotiation == "direct" else ""
         yield "tls", f"{protocol}, {target.tls}{bound}{direct}" if protocol else "none"
-        yield "round trip", _timed(lambda: self._run("SELECT 1"))
-        present = " AND ".join(f"to_regclass('{name}') IS NOT NULL" for name in _PG_SCHEMA)
-        (complete,) = self._run(f"SELECT {present} AND {_PG_HAS_OWNER}")[0]
-        # Rehearses first use, which needs the same rights, and keeps nothing.
+        yield "round trip", _timed(lambda: self._ask("SELECT 1"))
+        yield from self._diagnose_standbys()
+        yield "schema", f"{self._diagnose_schema()}, in {self._schema_name()}"
+
+    def _diagnose_standbys(self) -> Iterator[tuple[str, str]]:
+        ((standbys, synchronous),) = self._ask("""SELECT count(*),
+            current_setting('synchronous_standby_names') <> '' FROM pg_stat_replication""")
+        if standbys and not synchronous:
+            yield (
+                "warning",
+                (
+                    "the only standbys are asynchronous, so a failover can lose locks and let a "
+                    "second holder in; name one in synchronous_standby_names"
+                ),
+            )
+
+    def _diagnose_schema(self) -> str:
+        """Rehearses first use, which needs the same rights, and keeps nothing."""
         *tables, sequence = _PG_SCHEMA
-        rehearsal = "".join(
+        present = [
+            f"to_regclass('{name}') IS NOT NULL" for name in (*_PG_SCHEMA, *_PG_LATER_TABLES)
+        ]
+        present += [_pg_has_column(*column) for column in _PG_LATER_COLUMNS]
+        ((complete,),) = self._ask(f"SELECT {' AND '.join(present)}")
+        writes = "".join(
             f"DELETE FROM {name} WHERE false; UPDATE {name} SET owner = owner WHERE false;"
             f"INSERT INTO {name} (owner) SELECT NULL WHERE false;"
             for name in tables
         )
-        self._run(f"BEGIN; {_pg_schema_sql()} {rehearsal} SELECT nextval('{sequence}'); ROLLBACK")
-        state = "complete" if complete else "incomplete until first use"
-        yield "schema", f"{state}, in {self._schema_name()}"
+
+        def rehearse(upgraded: bool) -> str:
+            create = f"SET LOCAL lock_timeout = 500; {_PG_CHOOSE_SCHEMA} {_pg_schema_sql()}"
+            later = "".join(f"DELETE FROM {name} WHERE false;" for name in _PG_LATER_TABLES)
+            self._ask(f"""BEGIN; {(create + later) * upgraded} {writes}
+                SELECT nextval('{sequence}'); ROLLBACK""")
+            if not upgraded:
+                return "enough for plain locks; for the rest, see `mutex schema`"
+            return "complete" if complete else "incomplete until first use"
+
+        return self._tables.run(rehearse, self.timeout)
 
     def _schema_name(self) -> str:
         """Says too where else the table is: a role with a schema of its own excludes nobody."""
         found = dict(
-            self._run("""SELECT relnamespace::regnamespace::text, pg_table_is_visible(oid)
+            self._ask("""SELECT relnamespace::regnamespace::text, pg_table_is_visible(oid)
                 FROM pg_class WHERE relname = 'releasetools_mutex' ORDER BY 1""")
         )
-        ours = next(filter(found.get, found), "") or self._run("SELECT current_schema()")[0][0]
+        ours = next(filter(found.get, found), "") or self._ask("SELECT current_schema()")[0][0]
         others = ", ".join(name for name in found if name != ours)
         return ours + (f". The locks in {others} are separate from these" if others else "")
 
@@ -1641,6 +3484,9 @@ class _PostgresStore(_Store):
 # ==================================================================================================
 # SQLite
 # ==================================================================================================
+# The file has a rollback journal, and each transaction a connection of its own. So all that has
+# been committed is in the one file, and no state of SQLite's outlives a fork or a deleted file.
+# Release 1.0.0 switches the file to WAL, and we can switch it back only once that has gone.
 
 _SQLITE_FORMAT = 1
 _SQLITE_SCHEMA = f"""
@@ -1661,7 +3507,27 @@ _SQLITE_SCHEMA = f"""
     CREATE TABLE tokens (latest INTEGER NOT NULL);
     INSERT INTO tokens VALUES (0);
     PRAGMA user_version = {_SQLITE_FORMAT}"""
-_SQLITE_POLL = 0.015
+# Beside them, since release 1.0.0 can take neither another column nor another user_version. It
+# numbers a waiter as the highest plus one, which the row at 0 keeps out of the raised priorities.
+_SQLITE_LATER_SCHEMA = f"""
+    CREATE TABLE details (id TEXT, created INTEGER, shared INTEGER NOT NULL, details TEXT NOT NULL,
+      PRIMARY KEY (id, created)) WITHOUT ROWID;
+    CREATE TABLE covered (id TEXT, created INTEGER, lock TEXT NOT NULL,
+      PRIMARY KEY (id, created)) WITHOUT ROWID;
+    CREATE TABLE queue_details (attempt TEXT PRIMARY KEY, shared INTEGER NOT NULL,
+      ranked INTEGER NOT NULL, details TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE freezes (key TEXT PRIMARY KEY, pattern TEXT NOT NULL, reason TEXT NOT NULL,
+      frozen_by TEXT NOT NULL, allow TEXT NOT NULL, created INTEGER NOT NULL,
+      ends INTEGER NOT NULL, thawed_by TEXT);
+    CREATE TABLE waits (ids TEXT NOT NULL, since INTEGER NOT NULL, ends INTEGER NOT NULL,
+      owner TEXT, url TEXT);
+    INSERT OR IGNORE INTO queue VALUES (0, '', '[]', 0, {_NEVER}, 0, NULL, '', NULL, NULL, '', 0)"""
+_SQLITE_LOCK = "id, owner, reason, created, expires, token, host, url, attempt, renewing"
+_SQLITE_WAITER = "attempt, ids, need, lapses, since, owner, reason, host, url"
+_SQLITE_QUEUE = "queue LEFT JOIN queue_details USING (attempt)"
+_SQLITE_WANTS = "instr(' ' || substr(ids, 2), ' ' || ?)"  # given an id in JSON
+_SQLITE_POLL = 0.01  # for the first in line; the others poll less often
+_SQLITE_PAGE = 20_000  # rows that a report reads at a time, since a reader holds up writers
 
 
 def _wall_clock() -> int:
@@ -1672,196 +3538,510 @@ def _placeholders(values: Sequence[object]) -> str:
     return f"({', '.join('?' * len(values))})"
 
 
+@functools.cache
+def _sqlite_turn() -> threading.Lock:
+    """Held while a connection is open: a forked child would believe that it had its locks."""
+    turn = threading.Lock()
+    if sys.platform != "win32":
+        os.register_at_fork(
+            before=turn.acquire, after_in_parent=turn.release, after_in_child=turn.release
+        )
+    return turn
+
+
+class _SqliteFile:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def _has_wal_index(self) -> bool:
+        return os.path.exists(f"{os.path.realpath(self.path)}-shm")
+
+    def _connect(self) -> sqlite3.Connection:
+        import sqlite3
+
+        if not os.path.exists(self.path):  # SQLite itself would deny the group what umask allows
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o666))
+        return sqlite3.connect(self.path, timeout=0, isolation_level=None)
+
+    def _begin(self, db: sqlite3.Connection, write: bool) -> bool:
+        """Says whether we have had to join an old copy's WAL."""
+        import sqlite3
+
+        if not self._has_wal_index():
+            # So we fail as busy, and make no WAL of our own, if someone has one that we cannot see.
+            db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        db.execute("PRAGMA synchronous = FULL")
+        version, tables, upgraded = db.execute("""SELECT (SELECT * FROM pragma_user_version),
+            count(*), max(name = 'waits') FROM sqlite_master""").fetchone()
+        if version != _SQLITE_FORMAT and (version or tables):
+            raise ConfigError(
+                f"{self.path} belongs to another program or to a newer mutex; "
+                "name another file, or upgrade"
+            )
+        with contextlib.suppress(sqlite3.OperationalError):
+            db.execute("PRAGMA journal_mode = DELETE").fetchall()
+        db.execute("BEGIN IMMEDIATE" if write or not upgraded else "BEGIN")
+        names = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+        for table, schema in (("locks", _SQLITE_SCHEMA), ("waits", _SQLITE_LATER_SCHEMA)):
+            for statement in schema.split(";") if table not in names else ():
+                db.execute(statement)
+        return bool(db.execute("PRAGMA journal_mode").fetchone() == ("wal",))
+
+    def _transact(self, body: Callable[[_SqliteTables], _T], write: bool, timeout: float) -> _T:
+        with _sqlite_turn(), contextlib.closing(self._connect()) as db:
+            in_wal = self._begin(db, write)
+            db.execute(f"PRAGMA busy_timeout = {int(timeout * 1000)}")
+            result = body(_SqliteTables(db))
+            db.commit()
+            if in_wal and write and db.execute("PRAGMA wal_checkpoint(FULL)").fetchone()[0]:
+                raise _Unavailable(f"{self.path} is busy; is a process that uses it frozen?")
+            return result
+
+    def run(self, body: Callable[[_SqliteTables], _T], write: bool, timeout: float) -> _T:
+        import sqlite3
+
+        deadline, pause = _clock() + timeout, 0.001
+        while True:
+            try:
+                return self._transact(body, write, max(deadline - _clock(), 0.1))
+            except (sqlite3.Error, OSError) as error:
+                if "is locked" not in str(error):
+                    raise MutexError(
+                        f"cannot use {self.path}: {_cause(error)}. It must be a lock file of "
+                        "mutex's that you may write to, in a folder that you may write to"
+                    ) from None
+            if _clock() >= deadline:
+                raise _Unavailable(
+                    f"{self.path} is busy; is a process that uses it frozen, or does mutex 1.0.0 "
+                    "have it open with its -wal and -shm files elsewhere?"
+                )
+            time.sleep(pause * (0.5 + _Clock().random()))
+            pause = min(pause * 1.5, 0.03)
+
+    def peek(self, query: str, *values: object) -> list[Any]:
+        """A hint, read with no lock, so that a poller which is frozen holds nobody up."""
+        import pathlib
+        import sqlite3
+
+        if self._has_wal_index():
+            return self.run(lambda tables: tables.rows(query, *values), False, _REPLY_TIMEOUT)
+        uri = f"{pathlib.Path(self.path).as_uri()}?mode=ro&immutable=1"
+        with (
+            _sqlite_turn(),
+            contextlib.suppress(sqlite3.Error),
+            contextlib.closing(sqlite3.connect(uri, uri=True)) as db,
+        ):
+            return db.execute(query, values).fetchall()
+        return []
+
+
+def _sqlite_lock(row: Sequence[Any]) -> _Lock:
+    *fields, renewing, details = row
+    is_cover = fields[1] in (_READERS, _STOPPING)  # which must not get its first reader's details
+    return _LOCK.make([*fields, bool(renewing)], None if is_cover else json.loads(details or "{}"))
+
+
+def _sqlite_waiter(row: Sequence[Any]) -> _Waiter:
+    attempt, ids, *fields, details = row
+    return _WAITER.make([attempt, json.loads(ids), *fields], json.loads(details or "{}"))
+
+
+def _sqlite_freeze(row: Sequence[Any]) -> _Freeze:
+    return _FREEZE.read([*row[:4], json.loads(row[4]), *row[5:]])
+
+
+class _SqliteTables:
+    """The tables as records, within one transaction."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self.now = _wall_clock()
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        return self._db.execute(query, values).fetchall()
+
+    def insert(self, table: str, *values: object) -> None:
+        self.rows(f"INSERT OR REPLACE INTO {table} VALUES {_placeholders(values)}", *values)
+
+    def locks(self, ids: Sequence[str] | None) -> tuple[_Lock, ...]:
+        where = "" if ids is None else f"WHERE id IN {_placeholders(ids)}"
+        source = "locks LEFT JOIN details USING (id, created)"
+        rows = self.rows(f"SELECT {_SQLITE_LOCK}, details FROM {source} {where}", *ids or ())
+        covered = self.rows(f"SELECT lock FROM covered {where}", *ids or ())
+        return _uncovered(
+            map(_sqlite_lock, rows), [_LOCK.read(json.loads(it)) for (it,) in covered]
+        )
+
+    def waiters(self, where: str, *values: object) -> tuple[_Waiter, ...]:
+        query = (
+            f"SELECT {_SQLITE_WAITER}, details FROM {_SQLITE_QUEUE} WHERE {where} ORDER BY arrival"
+        )
+        return tuple(map(_sqlite_waiter, self.rows(query, *values)))
+
+    def freezes(self, where: str, *values: object) -> tuple[_Freeze, ...]:
+        rows = self.rows(f"SELECT * FROM freezes WHERE {where} ORDER BY created DESC", *values)
+        return tuple(map(_sqlite_freeze, rows))
+
+    def wanting(self, ids: Sequence[str], where: str = "1") -> tuple[_Waiter, ...]:
+        wants = " OR ".join([_SQLITE_WANTS] * len(ids))
+        return self.waiters(f"{where} AND ({wants})", *map(json.dumps, ids))
+
+    def state(self, ids: tuple[str, ...], waiters: tuple[_Waiter, ...] = ()) -> _State:
+        freezes = self.freezes("ends > ?", self.now)
+        return _State(ids, self.now, self.locks(ids or None), waiters, freezes=freezes)
+
+    def front(self, ids: tuple[str, ...], request: _Request | None = None, more: int = 0) -> _State:
+        live = f"need AND lapses > {self.now}"
+        first = f"""SELECT arrival FROM {_SQLITE_QUEUE} WHERE {live} AND {_SQLITE_WANTS}
+            AND {"shared IS NOT 1" if request and request.shared else 1}
+            ORDER BY arrival LIMIT {len(ids) + more}"""
+        wanted = list(map(json.dumps, ids))
+        own = self.rows("SELECT arrival FROM queue WHERE attempt = ?", request and request.attempt)
+        arrivals = {it for each in wanted for (it,) in self.rows(first, each) + own}
+        state = self.state(ids, self.waiters(f"arrival IN ({', '.join(map(str, arrivals))})"))
+        count = f"""SELECT count(*) FROM (SELECT 1 FROM queue WHERE arrival < ? AND {live}
+            AND ({" OR ".join([_SQLITE_WANTS] * len(ids))}) LIMIT {_MAX_COUNTED})"""
+        return state._replace(ahead=self.rows(count, *own[0], *wanted)[0][0]) if own else state
+
+    def slots(self, lock_id: str) -> tuple[str, ...]:
+        return _ids_of(lock for lock in self.locks(_slots_of(lock_id)) if lock.expires > self.now)
+
+    def put(self, lock: _Lock) -> None:
+        self.insert("details", *lock.pin, lock.shared, _compact(_LOCK.details(lock)))
+        if lock.cover:
+            if (
+                not lock.shared
+            ):  # it is alone; any other was left by a cover that an old copy removed
+                self.rows("DELETE FROM covered WHERE id = ?", lock.id)
+            self.insert("covered", *lock.pin, _compact(_LOCK.codec().write(lock)))
+            self._fit_cover(lock)
+        else:
+            self.insert("locks", *_LOCK.fields(lock))
+        self.rows(
+            "UPDATE history SET ends = ? WHERE id = ? AND created = ?", lock.expires, *lock.pin
+        )
+
+    def _fit_cover(self, member: _Lock) -> None:
+        rows = self.rows("SELECT lock FROM covered WHERE id = ?", member.id)
+        if members := [_LOCK.read(json.loads(row)) for (row,) in rows]:
+            self.insert("locks", *_LOCK.fields(_cover(members)))
+        else:
+            self.rows("DELETE FROM locks WHERE id = ?", member.id)
+
+    def remove(self, lock: _Lock, ending: _Ending) -> None:
+        if lock.cover:
+            self.rows("DELETE FROM covered WHERE id = ? AND created = ?", *lock.pin)
+            self._fit_cover(lock)
+        else:
+            self.rows("DELETE FROM locks WHERE id = ?", lock.id)
+        cause = lock.ending or ending._replace(if_idle=False)
+        if lock.expires > self.now and lock.owner not in (_READERS, _STOPPING):
+            query = "UPDATE history SET ends = ?, ending = ? WHERE id = ? AND created = ?"
+            self.rows(query, self.now, _stored_ending(cause), *lock.pin)
+            if cause.by:
+                details = _LOCK.details(lock._replace(ending=cause))
+                self.insert("details", *lock.pin, lock.shared, _compact(details))
+
+    def grant(self, plan: _Plan, state: _State) -> Iterator[_Lock]:
+        request = plan.request
+        self.rows("UPDATE tokens SET latest = latest + 1")
+        ((token,),) = self.rows("SELECT latest FROM tokens")
+        for lock_id in plan.ids:
+            ((latest,),) = self.rows("SELECT max(created) FROM history WHERE id = ?", lock_id)
+            created = max(self.now, (latest or 0) + 1)
+            lock = _granted(request, lock_id, created, _expiry(self.now, request.lease), token)
+            cover = next((it.cover for it in _holders(state) if it.id == lock_id), None)
+            if not cover:
+                self.rows("DELETE FROM covered WHERE id = ?", lock_id)
+            lock = lock._replace(cover=cover or created) if request.shared else lock
+            entry = (lock_id, token, lock.owner, lock.reason, lock.host, lock.url, created)
+            self.insert("history", *entry, plan.waited, lock.expires, None)
+            self.put(lock)
+            yield lock
+        self.dequeue(self.waiters("attempt = ?", request.attempt), gave_up=False)
+
+    def trim(self) -> None:
+        self.dequeue(self.waiters("lapses < ?", _expiry(self.now, -_WAITER_MEMORY)), gave_up=True)
+        self.rows("DELETE FROM queue_details WHERE attempt NOT IN (SELECT attempt FROM queue)")
+        start = _expiry(self.now, -_HISTORY_DAYS * 86400)
+        for pin in self.rows("SELECT id, created FROM history WHERE ends < ? LIMIT 200", start):
+            for table in ("history", "details"):
+                self.rows(f"DELETE FROM {table} WHERE id = ? AND created = ?", *pin)
+        for table in ("waits", "freezes"):  # in order of age, so only the first rows can be old
+            first = f"SELECT rowid FROM {table} ORDER BY rowid LIMIT 200"
+            self.rows(f"DELETE FROM {table} WHERE rowid IN ({first}) AND ends < ?", start)
+
+    def rewrite(self, waiter: _Waiter) -> None:
+        query = "UPDATE queue SET ids = ?, need = ?, lapses = ? WHERE attempt = ?"
+        self.rows(query, json.dumps(waiter.ids), waiter.need, waiter.lapses, waiter.attempt)
+        kind, details = (waiter.shared, waiter.rank is not None), _compact(_WAITER.details(waiter))
+        self.insert("queue_details", waiter.attempt, *kind, details)
+
+    def enqueue(self, request: _Request, channel: str) -> None:
+        waiter, start = _as_waiter(request, self.now), -request.priority * _PRIORITY_STEP
+        if earlier := self.waiters("attempt = ?", request.attempt):
+            waiter = earlier[0]._replace(lapses=waiter.lapses) if earlier[0].rival else waiter
+            query = "UPDATE queue SET channel = ?, woken = 0 WHERE attempt = ?"
+            self.rows(query, channel, request.attempt)
+        else:
+            query = "SELECT max(arrival) FROM queue WHERE arrival < ?"
+            last = max(self.rows(query, start + _PRIORITY_STEP)[0][0] or start, start)
+            attempt, ids, *fields = _WAITER.fields(waiter)
+            self.insert("queue", last + 1, attempt, json.dumps(ids), *fields, channel, 0)
+        self.rewrite(waiter)
+
+    def dequeue(self, waiters: Iterable[_Waiter], gave_up: bool) -> None:
+        for waiter in waiters:
+            for table in ("queue", "queue_details"):
+                self.rows(f"DELETE FROM {table} WHERE attempt = ?", waiter.attempt)
+            if gave_up and (waiter.need or waiter.wants or waiter.rival):
+                silent = waiter.lapses <= self.now
+                ended = _expiry(waiter.lapses, -_WAITER_LIFE) if silent else self.now
+                row = (json.dumps(waiter.ids), waiter.since, ended, waiter.owner, waiter.url)
+                self.insert("waits", *row)
+
+    def wake(self, attempts: Iterable[str]) -> None:
+        self._db.executemany("UPDATE queue SET woken = 1 WHERE attempt = ?", zip(attempts))
+
+    def wake_first(self, ids: tuple[str, ...]) -> None:
+        writer = f"""SELECT min(arrival) FROM {_SQLITE_QUEUE}
+            WHERE need AND lapses > {self.now} AND shared IS NOT 1 AND {_SQLITE_WANTS}"""
+        for wanted in map(json.dumps, ids):
+            last = self.rows(writer, wanted)[0][0] or _MAX_INTEGER
+            query = f"UPDATE queue SET woken = 1 WHERE arrival <= ? AND {_SQLITE_WANTS}"
+            self.rows(query, last, wanted)
+
+    def end_freezes(self, pattern: str, by: str, sparing: str) -> tuple[_Freeze, ...]:
+        """Frozen waiters get their places back in the same write, so that nobody passes them."""
+        where, values = "pattern = ? AND ends > ? AND key <> ?", (pattern, self.now, sparing)
+        ended = self.freezes(where, *values)
+        self.rows(
+            f"UPDATE freezes SET ends = ?, thawed_by = ? WHERE {where}", self.now, by, *values
+        )
+        for waiter in self.waiters("1"):
+            if waiter.wants and not waiter.rival:
+                self.rewrite(waiter._replace(ids=waiter.wants[0], need=waiter.wants[1]))
+            if waiter.wants or any(_matches(pattern, lock_id) for lock_id in waiter.ids):
+                self.wake([waiter.attempt])
+        self._write_triggers()
+        return tuple(freeze._replace(expires=self.now, thawed_by=by) for freeze in ended)
+
+    def _write_triggers(self) -> None:
+        """For old copies: one a freeze, since RAISE takes only fixed text. They are on history,
+        because a renewal inserts into locks too."""
+
+        def quoted(text: str) -> str:
+            return str(self.rows("SELECT quote(?)", text)[0][0])
+
+        for (name,) in self.rows("SELECT name FROM sqlite_master WHERE name GLOB 'frozen_[0-9]*'"):
+            self.rows(f"DROP TRIGGER frozen_{int(name.partition('_')[2])}")
+        for number, freeze in enumerate(self.freezes("ends > ?", self.now)):
+            until = f", until {_timestamp(freeze.expires)}" if freeze.expires < _NEVER else ""
+            text = f"'{freeze.pattern}' is frozen by {freeze.by} ({freeze.reason}){until}"
+            # Release 1.0.0 takes any error with the word "locked" in it for a busy file.
+            self.rows(f"""CREATE TRIGGER frozen_{number} BEFORE INSERT ON history
+                WHEN NEW.created < {freeze.expires} AND NEW.id GLOB {quoted(_glob(freeze.pattern))}
+                  AND coalesce(NEW.owner, '') NOT IN ({", ".join(map(quoted, freeze.allow))})
+                BEGIN SELECT RAISE(ABORT, {quoted(text.replace("locked", "Locked"))}); END""")
+
+
+def _sqlite_selected(query: _Query, now: int) -> tuple[str, list[object]]:
+    """True of the history rows `h` that a query is about, and the values for that."""
+    tests: dict[str, Any] = {
+        "+h.ends >= ?": _expiry(now, -min(query.since, _HISTORY_DAYS * 86400)),
+        "h.id = ?": query.id,
+        "+h.id GLOB ?": query.pattern and _glob(query.pattern),
+        "h.owner = ?": query.owner,
+        "h.created <= ?": query.before and query.before[1],
+    }
+    tests = {test: value for test, value in tests.items() if value is not None}
+    if query.before:
+        tests[f"(h.created < {int(query.before[1])} OR h.id < ?)"] = query.before[0]
+    return " AND ".join(tests), list(tests.values())
+
+
 class _SqliteStore(_Store):
     """The guards run in Python, inside a write transaction that nothing else can enter."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.path = path
-        self._db: sqlite3.Connection | None = None
+        self._file = _SqliteFile(path)
 
-    def close(self) -> None:
-        db, self._db = self._db, None
-        if db:
-            db.close()
+    def _read(self, body: Callable[[_SqliteTables], _T]) -> _T:
+        return self._file.run(body, False, self.timeout)
 
-    def _open(self) -> sqlite3.Connection:
-        import sqlite3
-
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
-        self._db = db = sqlite3.connect(
-            self.path, timeout=self.timeout, isolation_level=None, check_same_thread=False
-        )
-        self._file = os.stat(self.path)
-        db.execute("PRAGMA synchronous = FULL")
-        if not db.execute("PRAGMA user_version").fetchone()[0]:
-            db.execute("BEGIN IMMEDIATE")
-            if not db.execute("SELECT 1 FROM sqlite_master").fetchall():
-                for statement in _SQLITE_SCHEMA.split(";"):
-                    db.execute(statement)
-            db.commit()
-        if db.execute("PRAGMA user_version").fetchone()[0] != _SQLITE_FORMAT:
-            raise ConfigError(
-                f"{self.path} belongs to another program or to a newer mutex; "
-                "name another file, or upgrade"
-            )
-        db.execute("PRAGMA journal_mode = WAL")
-        return db
-
-    @contextlib.contextmanager
-    def _transaction(self, kind: str = "IMMEDIATE") -> Iterator[sqlite3.Connection]:
-        import sqlite3
-
-        try:
-            # A file that was deleted stays usable, but excludes nobody who comes later.
-            if self._db and not (
-                os.path.exists(self.path) and os.path.samestat(self._file, os.stat(self.path))
-            ):
-                self.close()
-            db = self._db or self._open()
-            db.execute(f"BEGIN {kind}")
-            yield db
-            db.commit()
-        except BaseException as error:
-            self.close()  # which rolls back
-            if not isinstance(error, (sqlite3.Error, OSError)):
-                raise
-            if "locked" in str(error):
-                raise _Unavailable(
-                    f"{self.path} is busy; is a process that uses it frozen?"
-                ) from None
-            raise MutexError(
-                f"cannot use {self.path}: {_cause(error)}. It must be a lock file of mutex's, "
-                "in a folder that you may write to"
-            ) from None
-
-    def _locks(self, db: sqlite3.Connection, where: str, *values: object) -> tuple[_Lock, ...]:
-        rows = db.execute(f"SELECT * FROM locks WHERE {where}", values)
-        return tuple(_Lock._make((*row[:-1], bool(row[-1]))) for row in rows)
-
-    def _state(self, db: sqlite3.Connection, ids: tuple[str, ...]) -> _State:
-        locks = self._locks(db, f"id IN {_placeholders(ids)}", *ids)
-        rows = db.execute(f"SELECT {', '.join(_Waiter._fields)} FROM queue ORDER BY arrival")
-        everyone = (_Waiter(attempt, json.loads(wanted), *rest) for attempt, wanted, *rest in rows)
-        waiters = tuple(waiter for waiter in everyone if not set(ids).isdisjoint(waiter.ids))
-        return _State(ids, _wall_clock(), locks, waiters)
-
-    def _put(self, db: sqlite3.Connection, lock: _Lock) -> None:
-        db.execute(f"INSERT OR REPLACE INTO locks VALUES {_placeholders(lock)}", lock)
-
-    def _enqueue(self, db: sqlite3.Connection, request: _Request) -> None:
-        now = _wall_clock()
-        row = (request.attempt, json.dumps(request.ids), request.need, _expiry(now, _WAITER_LIFE))
-        details = (now, request.owner, request.reason, request.host, request.url, self.channel, 0)
-        db.execute(
-            f"""INSERT INTO queue VALUES {_placeholders((None, *row, *details))}
-            ON CONFLICT (attempt)
-              DO UPDATE SET lapses = excluded.lapses, channel = excluded.channel, woken = 0""",
-            (None, *row, *details),
-        )
-
-    def _wake(self, db: sqlite3.Connection, attempts: Iterable[str]) -> None:
-        db.executemany("UPDATE queue SET woken = 1 WHERE attempt = ?", zip(attempts))
-
-    def _grant(self, db: sqlite3.Connection, plan: _Plan, now: int) -> Iterator[_Lock]:
-        db.execute("UPDATE tokens SET latest = latest + 1")
-        (token,) = db.execute("SELECT latest FROM tokens").fetchone()
-        for lock_id in plan.ids:
-            query = "SELECT coalesce(max(created), 0) FROM history WHERE id = ?"
-            created = max(now, db.execute(query, (lock_id,)).fetchone()[0] + 1)
-            lock = _granted(plan, lock_id, created, _expiry(now, plan.request.lease), token)
-            self._put(db, lock)
-            entry = (lock_id, token, lock.owner, lock.reason, lock.host, lock.url, created)
-            row = (*entry, plan.waited, lock.expires, None)
-            db.execute(f"INSERT INTO history VALUES {_placeholders(row)}", row)
-            yield lock
-        db.execute("DELETE FROM queue WHERE attempt = ?", (plan.request.attempt,))
-        db.execute("DELETE FROM queue WHERE lapses < ?", (now - _WAITER_MEMORY * 1000,))
-        db.execute(
-            "DELETE FROM history WHERE rowid IN (SELECT rowid FROM history WHERE ends < ? LIMIT ?)",
-            (now - _HISTORY_DAYS * 86_400_000, 2 * _MAX_IDS),
-        )
-
-    def _note_end(self, db: sqlite3.Connection, lock: _Lock, ends: int, ending: str | None) -> None:
-        query = "UPDATE history SET ends = ?, ending = ? WHERE id = ? AND created = ?"
-        db.execute(query, (ends, ending, lock.id, lock.created))
+    def _write(self, body: Callable[[_SqliteTables], _T]) -> _T:
+        return self._file.run(body, True, self.timeout)
 
     def look(self, ids: tuple[str, ...], detailed: bool) -> _Reply:
-        with self._transaction("DEFERRED") as db:
-            return _Reply(self._state(db, ids))
+        def whole(tables: _SqliteTables) -> _State:
+            return tables.state(ids, tables.wanting(ids))._replace(slots=tables.slots(ids[0]))
+
+        return _Reply(self._read(whole if detailed else lambda tables: tables.front(ids)))
 
     def take(self, plan: _Plan) -> _Reply:
-        with self._transaction() as db:
-            state = self._state(db, plan.request.ids)
-            taken = tuple(self._grant(db, plan, state.now)) if _may_take(state, plan) else ()
+        def take(tables: _SqliteTables) -> _Reply:
+            request = plan.request
+            state = tables.front(request.ids, request, len(plan.passing))
+            taken = tuple(tables.grant(plan, state)) if _may_take(state, plan) else ()
+            if taken and not plan.waited:  # never on a hand-off
+                tables.trim()
             if plan.or_queue and not taken:
-                self._enqueue(db, plan.request)
-            return _Reply(self._state(db, state.ids), taken)
+                tables.enqueue(request, self.channel)
+            slots = tables.slots(request.ids[0]) if plan.with_slots else ()
+            return _Reply(tables.front(request.ids, request)._replace(slots=slots), taken)
 
-    def extend(self, locks: tuple[_Lock, ...], lease: int | None, renewing: bool | None) -> _Reply:
-        with self._transaction() as db:
-            renewed = _renewed(self._state(db, _ids_of(locks)), locks, lease, renewing)
+        return self._write(take)
+
+    def extend(self, locks: tuple[_Lock, ...], renewal: _Renewal) -> _Reply:
+        def extend(tables: _SqliteTables) -> _Reply:
+            renewed = _renewed(tables.state(_ids_of(locks)), locks, renewal)
             for lock in renewed:
-                self._put(db, lock)
-                self._note_end(db, lock, lock.expires, None)
-            return _Reply(self._state(db, _ids_of(locks)), renewed)
+                tables.put(lock)
+            return _Reply(
+                tables.front(_ids_of(locks)), tuple(it for it in renewed if not it.ending)
+            )
 
-    def drop(self, locks: tuple[_Lock, ...], ending: str) -> _Reply:
-        with self._transaction() as db:
-            state = self._state(db, _ids_of(locks))
-            dropped = _removable(state, locks, ending)
+        return self._write(extend)
+
+    def revoke(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
+        def revoke(tables: _SqliteTables) -> _Reply:
+            revoked = _revoked(tables.state(_ids_of(locks)), locks, ending)
+            for lock in revoked:
+                tables.put(lock)
+                for work in lock.work or ():  # a row in the queue that wants nothing, to wake
+                    tables.enqueue(_Request(work.attempt, (), 0, None), _EVERYONE)
+                    tables.wake([work.attempt])
+            return _Reply(tables.front(_ids_of(locks)), revoked)
+
+        return self._write(revoke)
+
+    def drop(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
+        def drop(tables: _SqliteTables) -> _Reply:
+            dropped = _removable(tables.state(_ids_of(locks)), locks, ending)
             for lock in dropped:
-                db.execute("DELETE FROM locks WHERE id = ?", (lock.id,))
-                if lock.expires > state.now:
-                    self._note_end(db, lock, state.now, ending)
-            self._wake(db, _first_in_line(state))
-            return _Reply(self._state(db, state.ids), dropped)
+                tables.remove(lock, ending)
+            tables.wake_first(_ids_of(locks))
+            return _Reply(tables.front(_ids_of(locks)), dropped)
+
+        return self._write(drop)
 
     def queue(self, request: _Request) -> _Reply:
-        with self._transaction() as db:
-            self._enqueue(db, request)
-            return _Reply(self._state(db, request.ids))
+        def queue(tables: _SqliteTables) -> _Reply:
+            tables.enqueue(request, self.channel)
+            if request.rank is not None:
+                ranked = tables.state(request.ids, tables.wanting(request.ids, "ranked"))
+                for waiter in _superseded(ranked):
+                    tables.rewrite(waiter)
+                    tables.wake([waiter.attempt])
+            return _Reply(tables.front(request.ids, request))
 
-    def leave(self, request: _Request) -> _Reply:
-        with self._transaction() as db:
-            db.execute("DELETE FROM queue WHERE attempt = ?", (request.attempt,))
-            return _Reply(self._state(db, request.ids))
+        return self._write(queue)
+
+    def leave(self, request: _Request, gave_up: bool) -> _Reply:
+        def leave(tables: _SqliteTables) -> _Reply:
+            tables.dequeue(tables.waiters("attempt = ?", request.attempt), gave_up)
+            tables.wake_first(request.ids)
+            return _Reply(tables.front(request.ids))
+
+        return self._write(leave)
 
     def wake(self, attempts: tuple[str, ...]) -> None:
-        with self._transaction() as db:
-            self._wake(db, attempts)
+        self._write(lambda tables: tables.wake(attempts))
 
     def wakeups(self, seconds: float) -> list[str]:
         deadline = _clock() + seconds
+        query = "SELECT attempt FROM queue WHERE woken AND channel IN (?, ?) AND lapses > ?"
         while (left := deadline - _clock()) > 0:
             time.sleep(min(left, _SQLITE_POLL))
-            with self._transaction("DEFERRED") as db:
-                query = "SELECT attempt FROM queue WHERE woken AND channel = ? AND lapses > ?"
-                if woken := db.execute(query, (self.channel, _wall_clock())).fetchall():
-                    return [attempt for (attempt,) in woken]
+            if woken := self._file.peek(query, self.channel, _EVERYONE, _wall_clock()):
+                return [attempt for (attempt,) in woken]
         return []
 
-    def listing(self, owner: str | None, expired_only: bool) -> _Reply:
-        now = _wall_clock()
-        where = "expires <= ? AND (? IS NULL OR owner = ?)"
-        with self._transaction("DEFERRED") as db:
-            locks = self._locks(db, where, now if expired_only else _NEVER, owner, owner)
-        return _Reply(_State((), now, locks))
+    def pause(self, request: _Request, seconds: float) -> bool:
+        """Polls as often as its place calls for, so that a crowd costs little more than a few."""
+        deadline = _clock() + seconds
+        query = """SELECT woken, (SELECT count(*) FROM queue
+              WHERE arrival < own.arrival AND ids = own.ids AND need AND lapses > ?)
+            FROM queue own WHERE attempt = ?"""
+        while True:
+            woken, ahead = (self._file.peek(query, _wall_clock(), request.attempt) or [(0, 0)])[0]
+            turns = min(ahead, 20) if request.shared else ahead * request.need / len(request.ids)
+            gap, left = _SQLITE_POLL * (1 + 3 * turns), deadline - _clock()
+            if not woken and left > 0:
+                time.sleep(min(gap, left))
+            if woken or left <= gap:
+                return bool(woken)
 
-    def history(self, lock_id: str | None, limit: int) -> tuple[_Entry, ...]:
-        query = f"""SELECT id, token, owner, reason, host, url, created, waited,
-              CASE WHEN ending IS NOT NULL OR ends <= :now THEN ends END,
-              coalesce(ending, CASE WHEN ends <= :now THEN 'expired' END)
-            FROM history WHERE +ends >= :now - {_HISTORY_DAYS * 86_400_000}
-              {"" if lock_id is None else "AND id = :id"}
-            ORDER BY created DESC LIMIT :limit"""
-        with self._transaction("DEFERRED") as db:
-            rows = db.execute(query, {"now": _wall_clock(), "id": lock_id, "limit": limit})
-            return tuple(_Entry(*row) for row in rows)
+    def listing(self, owner: str | None, expired_only: bool) -> _Reply:
+        where = "0" if expired_only else "1"
+        state = self._read(lambda tables: tables.state((), tables.waiters(where)))
+        return _Reply(_listed(state, owner, expired_only))
+
+    def history(self, query: _Query) -> tuple[_Entry, ...]:
+        def history(tables: _SqliteTables) -> list[Any]:
+            where, values = _sqlite_selected(query, tables.now)
+            select = f"""SELECT id, token, owner, reason, host, url, created, waited,
+                  CASE WHEN ending IS NOT NULL OR ends <= {tables.now} THEN ends END,
+                  coalesce(ending, CASE WHEN ends <= {tables.now} THEN 'expired' END), details
+                FROM history h LEFT JOIN details USING (id, created) WHERE {where}
+                ORDER BY h.created DESC, h.id DESC LIMIT ?"""
+            return tables.rows(select, *values, query.limit)
+
+        return tuple(_stored_entry(row, json.loads(row[-1] or "{}")) for row in self._read(history))
+
+    def usage(self, query: _Query) -> _Usage:
+        now = _wall_clock()
+        since = _expiry(now, -min(query.since, _HISTORY_DAYS * 86400))
+        where, values = _sqlite_selected(query, now)
+        start, end = f"max(h.created, {since})", f"min(h.ends, {now})"
+        # Ids that were taken together have one token, and are neighbours.
+        first = f"""h.created >= {since} AND NOT EXISTS (SELECT 1 FROM history p
+            WHERE p.rowid = h.rowid - 1 AND p.token = h.token AND p.id GLOB ?)"""
+        page = f"""SELECT id, group_concat(CASE WHEN created >= {since} THEN waited END),
+              group_concat({end} - {start}),
+              group_concat(CASE WHEN shared THEN {start} || ',' || {end} END),
+              sum({first}), sum(waited * ({first}))
+            FROM history h NOT INDEXED LEFT JOIN details USING (id, created)
+            WHERE {where} AND h.rowid >= ? AND h.rowid < ? GROUP BY id"""
+        values = [*[_glob(query.pattern or "*")] * 2, *values]
+
+        def rows(select: str, *values: object) -> list[Any]:
+            return self._read(lambda tables: tables.rows(select, *values))
+
+        ((low, high),) = rows("SELECT (SELECT min(rowid) FROM history), max(rowid) FROM history")
+        starts = range(low or 0, (high or 0) + 1, _SQLITE_PAGE)
+        found = [row for at in starts for row in rows(page, *values, at, at + _SQLITE_PAGE)]
+        waits = rows("SELECT * FROM waits WHERE ends >= ?", since)
+        given_up = (_GIVEN_UP.read([json.loads(ids), *rest]) for ids, *rest in waits)
+        return _Usage(
+            now,
+            sum(row[4] for row in found),
+            sum(row[5] for row in found),
+            tuple((row[0], row[1] or "", row[2]) for row in found),
+            tuple((row[0], row[3]) for row in found if row[3]),
+            tuple(it for it in given_up if any(_matches(query.pattern, each) for each in it.ids)),
+        )
+
+    def freeze(self, freeze: _Freeze, lease: int | None) -> tuple[_Freeze, ...]:
+        def put(tables: _SqliteTables) -> tuple[_Freeze, ...]:
+            new = freeze._replace(created=tables.now, expires=_expiry(tables.now, lease))
+            fields = _FREEZE.fields(new)
+            tables.insert("freezes", *fields[:4], json.dumps(fields[4]), *fields[5:])
+            return (new, *tables.end_freezes(new.pattern, new.by, new.key))
+
+        return self._write(put)
+
+    def thaw(self, pattern: str, by: str) -> tuple[_Freeze, ...]:
+        return self._write(lambda tables: tables.end_freezes(pattern, by, ""))
+
+    def freezes(self, since: int) -> tuple[_Freeze, ...]:
+        return self._read(lambda tables: tables.freezes("ends > ?", _expiry(tables.now, -since)))
 
     def diagnose(self) -> Iterator[tuple[str, str]]:
-        with self._transaction() as db:
-            db.execute("UPDATE tokens SET latest = latest")
+        self._write(lambda tables: tables.rows("UPDATE tokens SET latest = latest"))
         yield "connection", f"SQLite, in {self.path}"
         yield "round trip", _timed(lambda: self.look(("doctor",), False))
         yield "schema", f"complete, format {_SQLITE_FORMAT}"
@@ -2014,7 +4194,18 @@ _LOCK_REFS = "refs/locks/"
 _TOKEN_REFS = "refs/lock-tokens/"
 _NO_COMMIT = "0" * 40
 _LEASE_HEADING = "mutex lease 1\n\n"
-_GIT_TRAITS = _Traits(default_lease=600, queued=False, lag=2)
+_GIT_TRAITS = _Traits(default_lease=600, queued=False, lag=2, features=("break",))
+_LEASE_KEYS = [
+    "owner",
+    "reason",
+    "created",
+    "expires",
+    "token",
+    "host",
+    "url",
+    "attempt",
+    "renewing",
+]
 _GIT_SLACK = 3000
 _UPDATE_REFS = "mutation($input: UpdateRefsInput!) { updateRefs(input: $input) { __typename } }"
 
@@ -2043,8 +4234,13 @@ def _token_ref(lock_id: str) -> str:
 
 
 def _lease_message(lock: _Lock, repository: Sequence[str]) -> str:
-    record = {**lock._asdict(), "repository": repository, "nonce": os.urandom(8).hex()}
-    del record["id"]
+    """Release 1.0.0 reads the first keys, and drops the others if it renews the lease."""
+    record = dict(zip(_LEASE_KEYS, _LOCK.fields(_cover([lock]))[1:]))
+    record.update(repository=repository, nonce=os.urandom(8).hex())
+    if lock.cover:
+        record["covered"] = _LOCK.codec().write(lock._replace(id=""))
+    else:
+        record["details"] = _LOCK.details(lock)
     # Or GitHub would read mentions and issue numbers in a reason.
     return _LEASE_HEADING + json.dumps(record).replace("@", r"\u0040").replace("#", r"\u0023")
 
@@ -2056,9 +4252,15 @@ def _parse_commit(commit: dict[str, Any]) -> _Commit:
     if commit["message"].startswith(_LEASE_HEADING) and not commit["parents"]:
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError, UsageError):
             record = json.loads(commit["message"][len(_LEASE_HEADING) :])
-            lock = _decode("_Lock", ["", *(record[name] for name in _Lock._fields[1:])])
-            address, node = _decode("tuple[str, ...]", record["repository"])
-            if lock.token > 0 and 0 <= lock.created <= _NEVER and 0 <= lock.expires <= _NEVER:
+            row = _LOCK.read(["", *(record[key] for key in _LEASE_KEYS), record.get("details")])
+            covered = [_LOCK.read(record["covered"])] if "covered" in record else []
+            lock = _uncovered([row], covered)[-1]
+            address, node = _row(_STORED, _STORED).read(record["repository"])
+            if (
+                (lock.token or 0) > 0
+                and 0 <= lock.created <= _NEVER
+                and 0 <= lock.expires <= _NEVER
+            ):
                 return _Commit(lock, commit["tree"]["sha"], (address, node))
     date = datetime.fromisoformat(commit["committer"]["date"].replace("Z", "+00:00"))
     return _Commit(_Lock("", None, "", int(date.timestamp()) * 1000, _NEVER))
@@ -2073,7 +4275,7 @@ class _GitStore(_Store):
         self._rest = _github_api()
         self._graphql = _github_graphql(self._rest)
         self._address = f"{self._rest.base}/repos/{repository}"
-        self._node = self._tree = ""
+        self._known = {"node": "", "tree": ""}  # the repository's GraphQL id, and our commits' tree
         self._listings: dict[str, tuple[str, dict[str, str]]] = {}  # by prefix, with their ETag
         self._commits: dict[str, _Commit] = {}
         self._oids: dict[tuple[str, int], str] = {}  # the latest commit known of an acquisition
@@ -2124,7 +4326,7 @@ class _GitStore(_Store):
             self._commits[oid] = _parse_commit(self._call("GET", f"/git/commits/{oid}").body)
         commit = self._commits[oid]
         if commit.repository[0] == self._address:
-            self._node = self._node or commit.repository[1]
+            self._known["node"] = self._known["node"] or commit.repository[1]
         return commit
 
     def _state(self, oids: dict[str, str]) -> _State:
@@ -2132,7 +4334,7 @@ class _GitStore(_Store):
         for lock_id, oid in oids.items():
             if oid != _NO_COMMIT:
                 locks.append(self._commit(oid).lock._replace(id=lock_id))
-                self._oids.setdefault((lock_id, locks[-1].created), oid)
+                self._oids.setdefault(locks[-1].pin, oid)
         return _State(tuple(oids), self._rest.now(), tuple(locks), (), _GIT_SLACK)
 
     def _read(self, ids: Iterable[str]) -> dict[str, str]:
@@ -2140,14 +4342,16 @@ class _GitStore(_Store):
         return {lock_id: self._oid(ref) for lock_id, ref in refs.items()}
 
     def _repository_node(self) -> str:
-        self._node = self._node or self._call("GET", "").body["node_id"]
-        return self._node
+        self._known["node"] = self._known["node"] or self._call("GET", "").body["node_id"]
+        return self._known["node"]
 
     def _make_tree(self) -> str:
         """Also the cheapest proof that the token may write."""
         entry = {"path": "LOCK", "mode": "100644", "type": "blob", "content": "Held by mutex.\n"}
-        self._tree = self._tree or self._call("POST", "/git/trees", {"tree": [entry]}).body["sha"]
-        return self._tree
+        self._known["tree"] = (
+            self._known["tree"] or self._call("POST", "/git/trees", {"tree": [entry]}).body["sha"]
+        )
+        return self._known["tree"]
 
     def _make_commit(self, lock: _Lock, tree: str) -> str:
         repository = (self._address, self._repository_node())
@@ -2173,7 +4377,7 @@ class _GitStore(_Store):
         if error.get("type") in ("FORBIDDEN", "INSUFFICIENT_SCOPES"):
             raise self._forbidden(error.get("message"))
         if error.get("type") == "NOT_FOUND":  # the id came from a commit that was mirrored here
-            self._node = self._call("GET", "").body["node_id"]
+            self._known["node"] = self._call("GET", "").body["node_id"]
         # A lost race and a fault of GitHub's get the same untyped error. The refs tell which.
         if self._within_lag(lambda: any(self._oid(ref) != updates[ref][0] for ref in updates)):
             return False
@@ -2198,6 +4402,26 @@ class _GitStore(_Store):
                         "rename one of the two locks"
                     )
 
+    def _counters(self, ids: Iterable[str]) -> tuple[dict[str, str], _Commit]:
+        """Where the ids' token refs point, and the highest token and `created` among them."""
+        counters = {lock_id: self._oid(_token_ref(lock_id)) for lock_id in ids}
+        earlier = [self._commit(oid) for oid in counters.values() if oid != _NO_COMMIT]
+        if not all(commit.lock.token for commit in earlier):
+            raise MutexError(f"a ref under {_TOKEN_REFS} was not made by this mutex; upgrade it")
+        created = max((commit.lock.created for commit in earlier), default=0)
+        token = max((commit.lock.token or 0 for commit in earlier), default=0)
+        latest = _Lock("", None, "", created, created, token, attempt="counter")
+        return counters, _Commit(latest, earlier[0].tree if earlier else "")
+
+    def _level_counters(self, locks: tuple[_Lock, ...]) -> None:
+        """Work under several locks gets the highest token, which each next holder must exceed."""
+        counters, latest = self._counters(_ids_of(locks))
+        token = max(_fencing_token(locks), latest.lock.token or 0)
+        created = max(latest.lock.created, *(lock.created for lock in locks))
+        oid = self._make_commit(latest.lock._replace(token=token, created=created), latest.tree)
+        if not self._swap({_token_ref(each): (before, oid) for each, before in counters.items()}):
+            raise _Unavailable("the lock keeps changing on GitHub")
+
     def look(self, ids: tuple[str, ...], detailed: bool) -> _Reply:
         return _Reply(self._state(self._read(ids)))
 
@@ -2207,14 +4431,10 @@ class _GitStore(_Store):
         if not _may_take(state, plan):
             self._make_tree()  # a token that cannot write fails now, not after the wait
             return _Reply(state)
-        counters = {lock_id: self._oid(_token_ref(lock_id)) for lock_id in plan.ids}
-        earlier = [self._commit(oid) for oid in counters.values() if oid != _NO_COMMIT]
-        if not all(commit.lock.token for commit in earlier):
-            raise MutexError(f"a ref under {_TOKEN_REFS} was not made by this mutex; upgrade it")
-        token = max((commit.lock.token or 0 for commit in earlier), default=0) + 1
-        created = max([state.now, *(commit.lock.created + 1 for commit in earlier)])
-        lock = _granted(plan, "", created, _expiry(self._rest.now(), plan.request.lease), token)
-        oid = self._make_commit(lock, earlier[0].tree if earlier else "")
+        counters, latest = self._counters(plan.ids)
+        token, created = (latest.lock.token or 0) + 1, max(state.now, latest.lock.created + 1)
+        expires = _expiry(self._rest.now(), plan.request.lease)
+        oid = self._make_commit(_granted(plan.request, "", created, expires, token), latest.tree)
         updates = {_lock_ref(each): (oids[each], oid) for each in plan.ids}
         updates.update({_token_ref(each): (counters[each], oid) for each in plan.ids})
         if not self._swap(updates):
@@ -2224,7 +4444,7 @@ class _GitStore(_Store):
 
     def _locate(self, locks: tuple[_Lock, ...]) -> dict[str, str]:
         """Where these acquisitions' refs point: as last known, else as read."""
-        oids = {lock.id: self._oids.get((lock.id, lock.created), "") for lock in locks}
+        oids = {lock.id: self._oids.get(lock.pin, "") for lock in locks}
 
         def settled() -> bool:
             oids.update(self._read(oids))
@@ -2256,25 +4476,29 @@ class _GitStore(_Store):
             updates = {_LOCK_REFS + each: (oids[each], oid) for each, oid in after.items()}
             swapped = not updates or self._swap(updates)
             for lock in locks:
-                self._oids.pop((lock.id, lock.created), None)
+                self._oids.pop(lock.pin, None)
             if swapped:
                 return _Reply(self._state({**oids, **after}), changed)
         raise _Unavailable("the lock keeps changing on GitHub")
 
-    def extend(self, locks: tuple[_Lock, ...], lease: int | None, renewing: bool | None) -> _Reply:
-        return self._rewrite(locks, lambda state: _renewed(state, locks, lease, renewing), True)
+    def extend(self, locks: tuple[_Lock, ...], renewal: _Renewal) -> _Reply:
+        if (renewal.reenter or renewal.starts) and len({lock.token for lock in locks}) > 1:
+            self._level_counters(locks)
+        state, renewed = self._rewrite(locks, lambda state: _renewed(state, locks, renewal), True)
+        return _Reply(state, tuple(lock for lock in renewed if not lock.ending))
 
-    def drop(self, locks: tuple[_Lock, ...], ending: str) -> _Reply:
+    def revoke(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
+        return self._rewrite(locks, lambda state: _revoked(state, locks, ending), True)
+
+    def drop(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
         return self._rewrite(locks, lambda state: _removable(state, locks, ending), False)
 
     def listing(self, owner: str | None, expired_only: bool) -> _Reply:
         refs = self._refs(_LOCK_REFS)
         state = self._state({ref[len(_LOCK_REFS) :]: oid for ref, oid in refs.items()})
-        spared = _holders(state) if expired_only else []
-        locks = (lock for lock in state.locks if owner in (None, lock.owner) and lock not in spared)
-        return _Reply(state._replace(locks=tuple(locks)))
+        return _Reply(_listed(state, owner, expired_only))
 
-    def history(self, lock_id: str | None, limit: int) -> tuple[_Entry, ...]:
+    def history(self, query: _Query) -> tuple[_Entry, ...]:
         raise MutexError("the github:// store keeps no history; PostgreSQL and SQLite do")
 
     def diagnose(self) -> Iterator[tuple[str, str]]:
@@ -2289,17 +4513,14 @@ class _GitStore(_Store):
 # Locks
 # ==================================================================================================
 
-_PATIENCE = 8.0  # seconds for which even a single attempt is retried, to learn what became of it
-
-
-class _Wait(NamedTuple):
-    seconds: float | None = None  # None: as long as the lease
-    poll: float = _DEFAULT_POLL
-    patient: bool = False  # time behind a holder that is renewing its lock does not count
+_LEAST_RETRY = 8.0  # seconds for which even a single attempt is retried, to learn what became of it
+_UNLOCK_GRACE = 20  # seconds that unlock gives a program to stop
+_HISTORY_PAGE = 5000
+_RELEASED = _Ending("released")
 
 
 class _Claim(NamedTuple):
-    """How a request ended."""
+    """How a request stands, or how it ended."""
 
     request: _Request
     state: _State
@@ -2307,26 +4528,30 @@ class _Claim(NamedTuple):
     locks: tuple[_Lock, ...] = ()
     deadline: float = 0  # on our own clock: the locks cannot expire before this
     waited: float = 0
+    inherited: tuple[str, ...] = ()  # ids that an outer holder will release
+    min_hold: int = 0
+    hold_ends: float = 0  # on our own clock
 
 
 class _Outcome(NamedTuple):
-    """How an unlock or a renewal ended: the locks it changed, or the one that it was refused."""
+    """How a command on a held lock ended: the locks it changed, or the one that it was refused."""
 
     outcome: str
     id: str
     locks: tuple[_Lock, ...]
     now: int
     extended: bool = False
-
-
-def _none_found(request: _Request, now: int) -> _Outcome:
-    return _Outcome("not-found", request.ids[0], (), now)
+    stopped: tuple[_Lock, ...] = ()  # whose programs were stopped first
+    forced: tuple[_Lock, ...] = ()  # freed although work may still be running
 
 
 class _Loss(NamedTuple):
+    """`fate` is that of _fate; or unconfirmed, when the store fell silent; or forgotten."""
+
     lock: _Lock
-    fate: str  # expired, superseded, not-found, or unconfirmed when the store fell silent
+    fate: str
     when: int
+    cause: _Ending | None = None
 
 
 def _deadline(sent: float, state: _State, locks: Iterable[_Lock]) -> float:
@@ -2336,198 +4561,255 @@ def _deadline(sent: float, state: _State, locks: Iterable[_Lock]) -> float:
 
 def _first_loss(state: _State, locks: Iterable[_Lock]) -> _Loss | None:
     for lock in locks:
-        if fate := _fate(state, lock):
-            current = state.lock(lock.id)
-            if current is None:  # before its expiry, only a person can have removed it
-                expired = lock.expires <= state.now
-                return _Loss(lock, "expired" if expired else fate, min(lock.expires, state.now))
-            return _Loss(lock, fate, current.expires if fate == "expired" else current.created)
+        fate = _fate(state, lock)
+        current = next(iter(_unchanged(state, [lock]) or state.holding(lock.id)), lock)
+        if fate == "not-found":  # before its expiry, only a person can have removed it
+            fate = "expired" if lock.expires <= state.now else fate
+            return _Loss(lock, fate, min(lock.expires, state.now))
+        if fate == "superseded":
+            return _Loss(lock, fate, current.created)
+        if fate:
+            return _Loss(lock, fate, min(current.expires, state.now), current.ending)
     return None
+
+
+def _has_program(lock: _Lock) -> bool:
+    return any(work.stoppable for work in lock.work or ())
+
+
+def _candidates(state: _State, lock_id: str, owner: str | None, token: int | None) -> list[_Lock]:
+    """The acquisitions of an id that a caller may mean: among readers, its own."""
+    locks = state.holding(lock_id)
+    meant = [it for it in locks if (it.token == token if token else it.owner == owner)]
+    live = [lock for lock in meant if lock.expires > state.now]
+    if live or meant or not locks[1:]:
+        return live or meant or locks
+    return [next((lock for lock in locks if _refusal(lock, owner, token)), locks[0])]
 
 
 class _Locks:
     """The operations. Each plans on the likely state, and replans on what a refusal brings back."""
 
-    def __init__(self, store: _Store, log: _Log, reached: bool = False) -> None:
-        self.store = store
-        self._log = log
+    def __init__(
+        self, store: _Store, log: _Log, reached: bool = False, clock: _Clock | None = None
+    ) -> None:
+        self.store, self.log, self.clock = store, log, clock or _Clock()
+        self.reached = reached  # the store has answered, so a fault is worth retrying
         self._traits: _Traits | None = None
-        self._reached = reached
-        self._retried = False  # whether the latest result took more than one try
 
-    def _persist(self, call: Callable[[], _T], until: float = 0) -> _T:
+    def store_for(
+        self, operation: str, ids: Iterable[str] = (), owner: str | None = None
+    ) -> _Store:
+        return self.store.view(purpose=_Purpose(operation, tuple(ids), owner))
+
+    def persist(self, call: Callable[[], _T], until: float = 0) -> _T:
         """Retries passing faults until `until`, unless the store has never answered."""
-        started, pause, warned = _clock(), 0.05, False
-        self._retried = False
+        started, pause, warned = self.clock.now(), 0.05, False
         while True:
             try:
                 result = call()
-                self._reached = True
+                self.reached = True
                 return result
             except _Unavailable as error:
-                self._reached |= error.reached
+                self.reached |= error.reached
                 pause = max(min(pause * 2, 1), error.retry_after)
-                if not self._reached or _clock() + pause > max(until, started + _PATIENCE):
+                retry_at = self.clock.now() + pause
+                if not self.reached or retry_at > max(until, started + _LEAST_RETRY):
                     raise
-                if not warned and _clock() + pause > started + 1:
+                if not warned and retry_at > started + 1:
                     warned = True
-                    self._log.warn(f"{error}; retrying")
-                self._log.debug(f"{error}; retrying")
-            self._retried = True
-            time.sleep(pause)
+                    self.log.warn(f"{error}; retrying")
+                self.log.debug(f"{error}; retrying")
+            self.clock.sleep(pause)
 
-    def _pass_on(self, state: _State, woken: Iterable[str] = ()) -> None:
+    def traits(self) -> _Traits:
+        if self._traits is None:
+            self._traits = self.persist(self.store.traits) if self.reached else self.store.traits()
+        return self._traits
+
+    def require(self, feature: str, what: str = "") -> None:
+        if feature not in self.traits().features:
+            fix = "it is an older release; upgrade it and restart it"
+            if not self.traits().queued and self.traits().features:
+                fix = "git refs have no queue and no history; PostgreSQL and SQLite do"
+            raise ConfigError(f"{self.store.name} cannot do {what or feature}: {fix}")
+
+    def pass_on(self, state: _State, woken: Iterable[str] = ()) -> None:
         """Wakes those whom a change lets go on. A failure only leaves them to their next look."""
         if attempts := _worth_waking(state).difference(woken):
             with contextlib.suppress(_Unavailable):
-                self.store.wake(tuple(attempts))
+                self.store.wake(tuple(sorted(attempts)))
 
-    def traits(self) -> _Traits:
-        self._traits = self._traits or self.store.traits()
-        return self._traits
+    def leave(self, request: _Request, gave_up: bool = True) -> None:
+        state = self.store.leave(request, gave_up).state
+        self.pass_on(state, _first_in_line(state))
 
-    def _attempt(self, request: _Request, hopeful: bool, waited: int, or_queue: bool) -> _Claim:
-        """One try. If `hopeful` it begins by taking, and otherwise by showing that it is alive."""
-        hopeful = hopeful and request.need > 0
-        state = _State(request.ids) if hopeful else self.store.queue(request).state
-        if not request.need:
-            return _Claim(request, state, _is_clear(state))
-        for turn in range(len(request.ids) + 4):  # a rival may beat us to each id of a pool
-            held = _already_held(state, request)[: request.need]
-            sent = _clock()
-            if len(held) == request.need:
-                if request.reentrant:
-                    held = tuple(lock._replace(attempt=_SHARED) for lock in held)
-                state, got = self.store.extend(held, request.lease, request.renewing or None)
-            elif plan := _plan(state, request):
-                state, got = self.store.take(plan._replace(waited=waited, or_queue=or_queue))
-            else:
-                break
-            # The first call may have had to connect, which counts against the lease: renew it.
-            slow = not turn and _clock() - sent > (request.lease or math.inf) / 3
-            if len(got) == request.need and not slow:
-                ordered = sorted(got, key=lambda lock: request.ids.index(lock.id))
-                return _Claim(request, state, True, tuple(ordered), _deadline(sent, state, got))
-        return _Claim(request, state)
-
-    def acquire(
-        self,
-        request: _Request,
-        wait: _Wait,
-        watch: Callable[[_Claim], None] = lambda claim: None,
-        operation: str = "lock",
-    ) -> _Claim:
-        """The one wait loop. `watch` is shown each refusal that is followed by more waiting."""
-        for lock_id in request.ids:
-            if (plain := _lookalike(lock_id)) != lock_id:
-                self._log.warn(f"{lock_id!a} looks like {plain!a}, but is another lock")
-        seconds = (request.lease or _DEFAULT_LEASE) if wait.seconds is None else wait.seconds
-        started = looked = _clock()
-        deadline = started + seconds
-        claim = _Claim(request, _State(request.ids))
-        looks = 0
-
-        def next_attempt() -> _Claim:
-            hopeful = not looks or self._pause(claim, min(wait.poll, deadline - _clock()), looks)
-            self.store.announce(operation, request.ids, request.owner)
-            waited = round((_clock() - started) * 1000) if looks else 0
-            return self._attempt(request, hopeful, waited, or_queue=seconds > 0)
-
-        try:
-            while True:
-                # With no expiry, nothing would end the wait behind a holder that has died.
-                excused = wait.patient and any(
-                    lock.renewing and lock.expires < _NEVER for lock in _holders(claim.state)
-                )
-                claim = self._persist(next_attempt, deadline)
-                now = _clock()
-                deadline += now - looked if excused else 0
-                looked = now
-                claim = claim._replace(waited=now - started if looks else 0)
-                if claim.acquired or now >= deadline:
-                    break
-                watch(claim)
-                looks += 1
-            if any(waiter.attempt == request.attempt for waiter in claim.state.waiters):
-                with contextlib.suppress(_Unavailable):  # then the place lapses by itself
-                    self.leave(request)
-            elif claim.acquired:
-                self._pass_on(claim.state)
-        except BaseException as error:
-            if self._reached or not isinstance(error, MutexError):
-                self.abandon(request)
-            raise
-        return claim
-
-    def _pause(self, claim: _Claim, longest: float, looks: int) -> bool:
-        gap = _next_look(claim.state, claim.request)
-        if not self.traits().queued:  # every look costs, so back off, out of step with the others
-            jitter = 0.5 + os.urandom(1)[0] / 510
-            gap = min(2.0 ** min(looks - 1, 20), longest / jitter) * jitter
-        return self.store.pause(claim.request, max(min(gap, longest), 0))
-
-    def leave(self, request: _Request) -> None:
-        self._pass_on(self.store.leave(request).state)
-
-    def abandon(self, request: _Request) -> None:
+    def abandon(self, request: _Request) -> bool:
         """After an interruption or a fault: leaves the queue, and frees what the request took."""
-        self.store.timeout = min(self.store.timeout, 2)
+        store = self.store.view(timeout=2)
         try:
-            state = self.store.leave(request).state
+            state = store.leave(request, True).state
             if taken := tuple(lock for lock in state.locks if lock.attempt == request.attempt):
-                state = self.store.drop(taken, "released").state
-            self._pass_on(state)
+                state = store.drop(taken, _RELEASED).state
+            if entered := tuple(
+                it for it in state.locks if set(it.work or ()) & {*(request.work or ())}
+            ):
+                state = store.extend(entered, _Renewal(ends=request.attempt)).state
+            self.pass_on(state)
         except MutexError as error:
-            self._log.debug(f"could not leave the queue: {error}")
+            self.log.debug(f"could not leave the queue: {error}")
+            return False
+        return True
 
-    def _drop(self, locks: tuple[_Lock, ...], ending: str, until: float = 0) -> _Reply:
-        state, dropped = self._persist(lambda: self.store.drop(locks, ending), until)
-        self._pass_on(state, _first_in_line(state))
-        if self._retried:  # after a lost reply, what is gone is gone by our own hand
-            standing = _ids_of(_unchanged(state, locks))
-            dropped = tuple(lock for lock in locks if lock.id not in standing)
+    def _entry(self, lock: _Lock) -> _Entry | None:
+        """An acquisition's history, or None if the store has none. Raises if it cannot tell."""
+        query = _Query(lock.id, limit=50, before=(lock.id, lock.created + 1))
+        entries = self.store.view(timeout=2).history(query)
+        if len(entries) == query.limit and entries[-1].created > lock.created:
+            raise MutexError("an older server gives only the latest history")
+        return next((entry for entry in entries if entry.created == lock.created), None)
+
+    def explain(self, loss: _Loss) -> _Loss:
+        """Adds what the history says about a lock that has gone."""
+        if loss.fate in ("not-found", "superseded") and loss.lock.token:
+            with contextlib.suppress(MutexError):
+                entry = self._entry(loss.lock)
+                return (
+                    loss._replace(cause=entry.cause) if entry else loss._replace(fate="forgotten")
+                )
+        return loss
+
+    def _ended_as(self, lock: _Lock, ending: _Ending) -> bool:
+        """After a lost reply: whether it was we who removed it, as far as can be told."""
+        with contextlib.suppress(MutexError):
+            entry = self._entry(lock)
+            return bool(
+                entry and entry.ended and entry.ending in (_stored_ending(ending), "expired")
+            )
+        return True
+
+    def drop(
+        self,
+        locks: tuple[_Lock, ...],
+        ending: _Ending,
+        until: float = 0,
+        store: _Store | None = None,
+    ) -> _Reply:
+        in_doubt = False
+
+        def attempt() -> _Reply:
+            nonlocal in_doubt
+            try:
+                return (store or self.store).drop(locks, ending)
+            except _Unavailable as error:
+                in_doubt |= error.reached
+                raise
+
+        state, dropped = self.persist(attempt, until)
+        self.pass_on(state, _first_in_line(state))
+        if in_doubt:
+            known = {lock.pin for lock in dropped + state.locks}
+            dropped += tuple(
+                it for it in locks if it.pin not in known and self._ended_as(it, ending)
+            )
         return _Reply(state, dropped)
 
     def release(
-        self, locks: tuple[_Lock, ...], until: float, ending: str = "released"
+        self, locks: tuple[_Lock, ...], until: float, ending: _Ending = _RELEASED
     ) -> tuple[tuple[_Lock, ...], _Loss | None]:
         """Gives back these very acquisitions. Returns those that still stand, and any loss."""
-        self.store.announce("unlock", _ids_of(locks), locks[0].owner)
-        state, dropped = self._drop(locks, ending, until)
-        late = [lock for lock in dropped if lock.expires <= state.now and not self._retried]
+        started, store = self.clock.now(), self.store_for("unlock", _ids_of(locks), locks[0].owner)
+        state, dropped = self.drop(locks, ending, until, store)
+        work_ended = state.now - (self.clock.now() - started) * 1000
+        late = [lock for lock in dropped if lock.expires <= work_ended]
         rest = [lock for lock in locks if lock.id not in _ids_of(dropped)]
         return _unchanged(state, rest), _first_loss(state, late + rest)
 
-    def verify(self, locks: tuple[_Lock, ...], renewing: bool | None = None) -> _Loss | None:
+    def let_go(
+        self, claim: _Claim, keep: bool, until: float
+    ) -> tuple[tuple[_Lock, ...], _Loss | None]:
+        """Ends a claim's work, and unless `keep` its locks. Returns what stays, and any loss."""
+        request, loss = claim.request, None
+        own = tuple(lock for lock in claim.locks if lock.id not in claim.inherited)
+        inherited = tuple(lock for lock in claim.locks if lock.id in claim.inherited)
+        holds_on = not keep and self.clock.now() < claim.hold_ends
+        if own and not (keep or holds_on):
+            own, loss = self.release(own, until)
+        if inherited:
+            loss = self.verify(inherited, _Renewal(ends=request.attempt)) or loss
+        if own:
+            hold = _expiry(max(lock.created for lock in own), claim.min_hold) if holds_on else None
+            over = _Renewal(
+                0, False if request.renewing else None, ends=request.attempt, until=hold
+            )
+            state, _ = self.persist(lambda: self.store.extend(own, over), until)
+            loss = loss or _first_loss(state, [it for it in own if not hold or hold > state.now])
+            own = _unchanged(state, own)
+            # The last work to end under a lock that has been told to stop lets it pass on.
+            if stopped := tuple(lock for lock in own if lock.ending and lock.work == ()):
+                self.drop(stopped, _Ending("unlocked", if_idle=True), until)
+            own = tuple(lock for lock in own if not lock.ending)
+        return own + inherited, loss and self.explain(loss)
+
+    def verify(self, locks: tuple[_Lock, ...], renewal: _Renewal | None = None) -> _Loss | None:
         """Whether these acquisitions still stand. It asks by a write, since a read may lag."""
-        state, _ = self._persist(lambda: self.store.extend(locks, 0, renewing))
-        return _first_loss(state, locks)
+        state, _ = self.persist(lambda: self.store.extend(locks, renewal or _Renewal()))
+        loss = _first_loss(state, locks)
+        return loss and self.explain(loss)
 
-    def _choose(
-        self, request: _Request, token: int | None, until: float
-    ) -> tuple[_State, dict[str, str | None]]:
-        """The ids that an unlock or a renewal is about, each with its _refusal.
-
-        Looking first pins the write to one acquisition. Unpinned, an unlock that is repeated after
-        a lost reply would free the next holder's lock.
-        """
-        state = self._persist(lambda: self.store.look(request.ids, False), until).state
+    def _look_first(self, operation: str, request: _Request, until: float) -> _State:
+        """Looking first pins the write to one acquisition. Unpinned, an unlock that is repeated
+        after a lost reply would free the next holder's lock."""
+        store = self.store_for(operation, request.ids, request.owner)
+        state = self.persist(lambda: store.look(request.ids, False), until).state
         if len(state.locks) < request.need and self.traits().lag:
-            time.sleep(self.traits().lag)
-            state = self._persist(lambda: self.store.look(request.ids, False), until).state
-        ids = request.ids
-        if request.need < len(ids):  # any of them: only those that are the caller's
+            self.clock.sleep(self.traits().lag)
+            state = self.persist(lambda: self.store.look(request.ids, False), until).state
+        return state
+
+    def _choose(self, state: _State, request: _Request, token: int | None) -> tuple[_Lock, ...]:
+        """The acquisitions that an unlock or a renewal is about."""
+        owner = request.owner
+        locks = tuple(it for each in request.ids for it in _candidates(state, each, owner, token))
+        if request.need < len(request.ids):  # any of them: only those that are the caller's
             # Git refs count tokens for each id, so there one token may fit several holders.
             by_token = token is not None and self.traits().queued
-            ids = _ids_of(
-                lock
-                for lock in map(state.lock, ids)
-                if lock and (by_token or lock.owner == request.owner)
-                if token in (None, lock.token)
-            )
-            if token and not by_token and (ids[1:] or not request.owner):
+            locks = tuple(lock for lock in locks if by_token or lock.owner == owner)
+            locks = tuple(lock for lock in locks if token in (None, lock.token))
+            if token and not by_token and (locks[1:] or not owner):
                 raise UsageError("on git refs, ids can have the same token; name the id you got")
-        return state, {each: _refusal(state.lock(each), request.owner, token) for each in ids}
+        return locks
+
+    def _stop(
+        self,
+        locks: tuple[_Lock, ...],
+        ending: _Ending,
+        seconds: float,
+        matters: Callable[[_Lock], bool],
+        report: Callable[[Sequence[_Lock], int], None],
+    ) -> tuple[_Lock, ...]:
+        """Tells holders to stop, and waits for that. Returns those that still hold and matter."""
+        ids, pins = _ids_of(locks), {lock.pin for lock in locks}
+        deadline, lag = self.clock.now() + seconds, self.traits().lag
+
+        def revoke() -> _State:
+            return self.persist(lambda: self.store.revoke(locks, ending), deadline).state
+
+        def standing(state: _State) -> tuple[_Lock, ...]:
+            # Another tool's lock leaves nothing but the cover.
+            return tuple(it for it in _holders(state) if it.pin in pins or it.owner == _STOPPING)
+
+        state = revoke()
+        while True:
+            if idle := tuple(lock for lock in standing(state) if lock.work == ()):
+                state = self.drop(idle, ending._replace(if_idle=True), deadline).state
+            pending = tuple(filter(matters, standing(state)))
+            if not pending or self.clock.now() >= deadline:
+                return pending
+            report(pending, state.now)
+            self.clock.sleep(min(lag or 0.1, max(deadline - self.clock.now(), 0)))
+            state = self.persist(lambda: self.store.look(ids, False), deadline).state
+            state = revoke() if lag and not standing(state) else state  # a write settles it
 
     def unlock(
         self,
@@ -2535,70 +4817,936 @@ class _Locks:
         token: int | None = None,
         until: float = 0,
         veto: Callable[[_Lock, int], str | None] = lambda lock, now: None,
-        ending: str = "unlocked",
+        ending: _Ending | None = None,
     ) -> _Outcome:
-        self.store.announce("unlock", request.ids, request.owner)
-        state, refusals = self._choose(request, token, until)
-        locks = tuple(lock for lock in map(state.lock, refusals) if lock)
+        """Stops a wrapped program first, unless it is given the `ending` to drop the lock with."""
+        state = self._look_first("unlock", request, until)
+        locks = self._choose(state, request, token)
         for lock in locks:
-            if refusal := veto(lock, state.now) or refusals[lock.id]:
+            if refusal := veto(lock, state.now) or _refusal(lock, request.owner, token):
                 return _Outcome(refusal, lock.id, (lock,), state.now)
+        if len(_holders(state._replace(locks=locks))) > len(_ids_of(locks)):
+            raise UsageError("several readers fit that description; name one by its token")
+        stops, ending = not ending, ending or _Ending("unlocked", _signature(request.owner))
+        gone: tuple[_Lock, ...] = ()
+        meant = _ids_of(locks)
+        if stops and locks and all(lock.work == () for lock in locks):
+            state, gone = self.drop(locks, ending._replace(if_idle=True), until)
+            locks = _unchanged(state, locks)  # those under which work has just begun
+        programs = tuple(
+            it for it in locks if stops and _has_program(it) and it.expires > state.now
+        )
+        silent = programs and self._stop(
+            programs, ending, _UNLOCK_GRACE, _has_program, self._say_so()
+        )
         if locks:
-            state, dropped = self._drop(locks, ending, until)
-            if dropped:
-                return _Outcome("unlocked", dropped[0].id, dropped, state.now)
-            if state.locks:
-                return _Outcome("superseded", state.locks[0].id, state.locks[:1], state.now)
-        return _none_found(request, state.now)
+            state, dropped = self.drop(locks, ending, until)
+            gone += tuple(lock for lock in locks if lock in programs or lock.id in _ids_of(dropped))
+        if gone:
+            stopped = tuple(lock for lock in programs if lock.id not in _ids_of(silent))
+            return _Outcome("unlocked", gone[0].id, gone, state.now, False, stopped, silent)
+        if successors := [lock for lock in state.locks if lock.id in meant and not lock.shared]:
+            return _Outcome("superseded", successors[0].id, (successors[0],), state.now)
+        return _Outcome("not-found", request.ids[0], (), state.now)
+
+    def _say_so(self) -> Callable[[Sequence[_Lock], int], None]:
+        say = functools.cache(self.log.say)
+        text = f"Stopping the program under '{{}}' first, which gets up to {_UNLOCK_GRACE}s"
+        return lambda pending, now: say(text.format(pending[0].id))
+
+    def break_lock(
+        self,
+        request: _Request,
+        token: int | None,
+        at_once: bool,
+        max_wait: float,
+        report: Callable[[Sequence[_Lock], int], None] = lambda pending, now: None,
+    ) -> _Outcome:
+        ending = _Ending("broken", _signature(request.owner), request.reason)
+        lock_id, state = request.ids[0], self._look_first("break", request, 0)
+        locks = tuple(lock for lock in _holders(state) if token in (None, lock.token))
+        if not locks:
+            return _Outcome("not-found", lock_id, (), state.now)
+        if at_once:
+            if busy := tuple(lock for lock in locks if lock.work):
+                self.persist(lambda: self.store.revoke(busy, ending))  # so that it hears at once
+            self.drop(locks, ending)
+            forced = tuple(lock for lock in locks if lock.work != ())
+            return _Outcome("broken", lock_id, locks, state.now, forced=forced)
+        self.require("break", "a safe break")
+        # An old copy could not remove the cover, and nothing else would ever end it.
+        pending = tuple(lock for lock in locks if lock.work is None and lock.expires >= _NEVER)
+        pending = pending or self._stop(locks, ending, max_wait, lambda lock: True, report)
+        return _Outcome("pending" if pending else "broken", lock_id, pending or locks, state.now)
 
     def renew(self, request: _Request, token: int | None = None) -> _Outcome:
-        self.store.announce("renew", request.ids, request.owner)
-        state, refusals = self._choose(request, token, 0)
-        if not refusals:
-            return _none_found(request, state.now)
+        state = self._look_first("renew", request, 0)
+        locks = self._choose(state, request, token)
 
-        def refused(outcome: str, lock_id: str) -> _Outcome:
-            lock = state.lock(lock_id)
-            return _Outcome(outcome, lock_id, (lock,) if lock else (), state.now)
+        def refused(outcome: str, lock: _Lock) -> _Outcome:
+            current = _unchanged(state, [lock]) or tuple(state.holding(lock.id)[:1])
+            return _Outcome(outcome, lock.id, current, state.now)
 
-        locks = tuple(lock for lock in map(state.lock, refusals) if lock)
+        absent = [lock_id for lock_id in request.ids if lock_id not in _ids_of(locks)]
+        if len(_ids_of(locks)) < request.need:
+            return _Outcome("not-found", absent[0], (), state.now)
         if request.need < len(request.ids):
             locks = tuple(lock for lock in locks if lock.expires > state.now) or locks
-        for lock_id, refusal in refusals.items():
-            if refusal:
-                return refused(refusal, lock_id)
-        if loss := _first_loss(state, locks):
-            return refused(loss.fate, loss.lock.id)
-        state, renewed = self._persist(lambda: self.store.extend(locks, request.lease, None))
-        if len(renewed) < len(locks):
-            lock = next(lock for lock in locks if lock.id not in _ids_of(renewed))
-            return refused(_fate(state, lock) or "expired", lock.id)
+        for lock in locks:
+            if refusal := _refusal(lock, request.owner, token) or _fate(state, lock):
+                return refused(refusal, lock)
+        state, renewed = self.persist(lambda: self.store.extend(locks, _Renewal(request.lease)))
+        for lock in locks:
+            if lock.pin not in {each.pin for each in renewed}:
+                return refused(_fate(state, lock) or "expired", lock)
         extended = sum(lock.expires for lock in renewed) > sum(lock.expires for lock in locks)
         return _Outcome("renewed", renewed[0].id, renewed, state.now, extended)
 
     def status(self, lock_id: str) -> _State:
-        self.store.announce("status", (lock_id,), None)
-        return self._persist(lambda: self.store.look((lock_id,), True)).state
+        store = self.store_for("status", [lock_id])
+        state = self.persist(lambda: store.look((lock_id,), True)).state
+        freezes = tuple(freeze for freeze in state.freezes if _matches(freeze.pattern, lock_id))
+        return state._replace(freezes=freezes)
 
-    def listing(self, owner: str | None) -> _State:
-        self.store.announce("list", (), owner)
-        state = self._persist(lambda: self.store.listing(owner, False)).state
-        return state._replace(locks=tuple(sorted(state.locks, key=lambda lock: lock.id)))
+    def listing(self, owner: str | None, pattern: str | None = None) -> _State:
+        """Its `ids` are those that someone waits for."""
+        store = self.store_for("list", owner=owner)
+        state = self.persist(lambda: store.listing(owner, False)).state
+        wanted = {each for it in _in_line(state) for each in (it.wants or [it.ids])[0]}
+        return state._replace(
+            ids=tuple(sorted(each for each in wanted if _matches(pattern, each))),
+            locks=tuple(
+                sorted((it for it in state.locks if _matches(pattern, it.id)), key=_pin_of)
+            ),
+            freezes=tuple(it for it in state.freezes if _overlap(pattern, it.pattern)),
+        )
 
     def prune(self, dry_run: bool) -> _State:
-        self.store.announce("prune", (), None)
-        state = self._persist(lambda: self.store.listing(None, True)).state
-        locks = tuple(sorted(state.locks, key=lambda lock: lock.id))
+        state = self.persist(lambda: self.store_for("prune").listing(None, True)).state
+        locks = tuple(sorted(state.locks, key=_pin_of))
         if not dry_run:
             batches = (locks[start : start + _MAX_IDS] for start in range(0, len(locks), _MAX_IDS))
             locks = tuple(
-                lock for batch in batches for lock in self._drop(batch, "expired").changed
+                it for batch in batches for it in self.drop(batch, _Ending("expired")).changed
             )
         return state._replace(locks=locks)
 
-    def history(self, lock_id: str | None, limit: int) -> tuple[_Entry, ...]:
-        self.store.announce("history", (lock_id,) if lock_id else (), None)
-        return self._persist(lambda: self.store.history(lock_id, limit))
+    def history(self, query: _Query) -> Iterator[_Entry]:
+        """A page at a time, however many are asked for."""
+        if query != _Query(query.id, query.limit):
+            self.require("queries", "history by pattern or time")
+        pages = query.limit > _HISTORY_PAGE and "queries" in self.traits().features
+        store = self.store_for("history", filter(None, [query.id or query.pattern]))
+        while query.limit:
+            page = query._replace(limit=min(query.limit, _HISTORY_PAGE)) if pages else query
+            entries = self.persist(functools.partial(store.history, page))
+            yield from entries
+            if len(entries) < page.limit:
+                return
+            last, store = entries[-1], self.store
+            query = query._replace(limit=query.limit - page.limit, before=(last.id, last.created))
+
+    def usage(self, query: _Query) -> _Usage:
+        self.require("stats")
+        store = self.store.view(_REPORT_TIMEOUT, _Purpose("stats"))
+        return self.persist(lambda: store.usage(query))
+
+    def freezes(self, query: _Query) -> tuple[_Freeze, ...]:
+        """Those, ended or not, that bear on a part of the history."""
+        if "freeze" not in self.traits().features:
+            return ()
+        freezes = self.persist(lambda: self.store.freezes(query.since))
+        return tuple(it for it in freezes if _overlap(query.id or query.pattern, it.pattern))
+
+    def freeze(self, freeze: _Freeze, lease: int | None) -> tuple[_Freeze, ...]:
+        self.require("freeze", "freezes")
+        store = self.store_for("freeze", [freeze.pattern], freeze.by)
+        return self.persist(lambda: store.freeze(freeze, lease))
+
+    def thaw(self, pattern: str, by: str) -> tuple[tuple[_Freeze, ...], tuple[_Freeze, ...]]:
+        """The freezes of this very pattern, which have ended, and others that still bear on it."""
+        self.require("freeze", "freezes")
+        thawed = self.persist(lambda: self.store_for("thaw", [pattern], by).thaw(pattern, by))
+        return thawed, self.freezes(_Query(pattern=pattern, since=0))
+
+
+def _pin_of(lock: _Lock) -> tuple[str, int]:
+    return lock.pin
+
+
+# ==================================================================================================
+# Waiting
+# ==================================================================================================
+
+_SIGN_OF_LIFE = 20  # a holder renews at least this often, where that costs no quota
+_POOLER_POLL = 0.05  # seconds between looks for the first in line, where nobody can wake it
+
+
+class _Observer:
+    """A front end's part in a wait."""
+
+    shows_slots = False
+    check_interval = math.inf
+
+    def check(self) -> None:
+        """May raise to end the wait. It is called at least every `check_interval` seconds."""
+
+    def refused(self, claim: _Claim) -> None:
+        """Is shown each refusal that is followed by more waiting."""
+
+    def clears_way(self, claim: _Claim) -> bool:
+        """May remove what is in the way, and says whether it did."""
+        return False
+
+    def stops_clock(self, claim: _Claim) -> bool:
+        """Whether the time from now until the next look is left out of the wait's limit."""
+        return False
+
+
+class _InDoubt(MutexError):
+    """A take failed in such a way that it may have landed, or may yet."""
+
+    def __init__(self, error: MutexError, request: _Request, store: _Store) -> None:
+        super().__init__(str(error))
+        self.request, self.store = request, store
+
+
+class _Wait:
+    """The one wait loop: try, and until it is over, sleep and try again."""
+
+    def __init__(self, locks: _Locks, order: _Order, observer: _Observer, operation: str) -> None:
+        self._locks, self._clock = locks, locks.clock
+        self._order, self._observer, self._operation = order, observer, operation
+        self._claim = _Claim(order.request, _State(order.request.ids))
+        limit = (
+            (order.request.lease or _DEFAULT_LEASE) if order.max_wait is None else order.max_wait
+        )
+        self._started = self._clock.now()
+        self._deadline = self._started + limit
+        self._sleeps = 0
+        self._queued = self._queue_moved = False
+        self._may_hold = False  # a take was sent, and no answer has said what became of it
+
+    def run(self) -> _Claim:
+        try:
+            self._look(expect_free=True)
+            while not self._is_over():
+                self._observer.refused(self._claim)
+                self._sleep_and_look()
+            self._leave_queue()
+        except BaseException as error:
+            request, failed = self._claim.request, isinstance(error, MutexError)
+            cleared = (self._locks.reached or not failed) and self._locks.abandon(request)
+            if isinstance(error, _Unavailable) and self._may_hold and not cleared:
+                raise _InDoubt(error, request, self._locks.store) from None
+            raise
+        return self._claim
+
+    def _is_over(self) -> bool:
+        claim, left = self._claim, self._deadline - self._clock.now()
+        if claim.acquired or left <= 0 or _rival_of(claim.state, claim.request):
+            return True
+        freeze = _frozen_until(claim.state, claim.request)
+        return bool(freeze and freeze.expires - claim.state.now > left * 1000)
+
+    def _leave_queue(self) -> None:
+        claim = self._claim
+        if self._queued:
+            with contextlib.suppress(_Unavailable):  # then the place lapses by itself
+                self._locks.leave(claim.request, gave_up=not claim.acquired)
+        elif claim.acquired:
+            self._locks.pass_on(claim.state)
+
+    def _waited(self) -> float:
+        return self._clock.now() - self._started if self._sleeps else 0
+
+    def _look(self, expect_free: bool) -> None:
+        def attempt() -> _Claim:
+            nonlocal expect_free
+            self._observer.check()
+            expected, expect_free = expect_free, not self._sleeps  # a retry first keeps the place
+            return self._attempt(expected)
+
+        while True:
+            ahead = _ahead(self._claim.state, self._claim.request)
+            claim = self._locks.persist(attempt, self._deadline)
+            self._claim = claim._replace(waited=self._waited())
+            self._queue_moved = _ahead(claim.state, claim.request) < ahead
+            if claim.state.slots and not self._sleeps:
+                self._locks.log.warn(_slots_text(claim.state))
+            if claim.acquired or not self._observer.clears_way(self._claim):
+                return
+
+    def _attempt(self, expect_free: bool) -> _Claim:
+        """One try. It begins by taking if the lock should be free, and else with a heartbeat."""
+        request, state = self._claim.request, _State(self._claim.request.ids)
+        store = self._locks.store_for(self._operation, request.ids, request.owner)
+        # A priority or a rank counts only from a place in the queue.
+        if not (expect_free and request.need) or request.priority or request.rank is not None:
+            state, store = store.queue(request).state, self._locks.store
+            self._queued = bool(state.waiter(request.attempt))
+        if not request.need:
+            return _Claim(request, state, _is_clear(state))
+        for turn in range(len(request.ids) + 4):  # a rival may beat us to each id of a pool
+            sent, reply = self._clock.now(), self._take_or_enter(store, state)
+            if reply is None:
+                break
+            (state, got), store = reply, self._locks.store
+            self._may_hold = bool(got or _already_held(state, request))
+            # The first call may have had to connect, which counts against the lease: renew it.
+            slow = not turn and self._clock.now() - sent > (request.lease or math.inf) / 3
+            if len(got) == request.need and not slow:
+                ordered = sorted(got, key=lambda lock: request.ids.index(lock.id))
+                return _Claim(request, state, True, tuple(ordered), _deadline(sent, state, got))
+        return _Claim(request, state)
+
+    def _take_or_enter(self, store: _Store, state: _State) -> _Reply | None:
+        request = self._claim.request
+        held = _already_held(state, request)[: request.need]
+        if len(held) == request.need:
+            entering = any(lock.attempt != request.attempt for lock in held)
+            return store.extend(held, _entry_into(request)._replace(reenter=entering))
+        if plan := _plan(state, request):
+            lease = request.lease and max(request.lease, self._order.min_hold)
+            self._may_hold = True
+            reply = store.take(
+                plan._replace(
+                    request=request._replace(lease=lease),
+                    waited=round(self._waited() * 1000),
+                    or_queue=self._deadline > self._started and request.rank is None,
+                    with_slots=self._observer.shows_slots
+                    and not self._sleeps
+                    and not request.ids[1:],
+                )
+            )
+            self._queued = bool(reply.state.waiter(request.attempt))
+            return reply
+        return None
+
+    def _sleep_and_look(self) -> None:
+        claim, began = self._claim, self._clock.now()
+        uncounted = self._observer.stops_clock(claim)
+        self._sleeps += 1
+        frozen = _frozen_ids(claim.state, claim.request) if claim.request.need else ()
+        try:
+            if frozen != claim.request.frozen:  # step aside, or back in, at once
+                self._claim = claim._replace(request=claim.request._replace(frozen=frozen))
+                woken = False
+            elif _turns(claim.state, claim.request) <= _FRONT:
+                woken = self._sleep()
+            else:
+                woken = False
+                if self._sleep_far():
+                    self._deadline += (self._clock.now() - began) * uncounted
+                    self._claim = claim._replace(waited=self._waited())
+                    return
+        except _Unavailable as error:
+            self._locks.log.debug(f"{error}; retrying")
+            self._clock.sleep(0.1)
+            woken = False
+        self._look(expect_free=woken)
+        self._deadline += (self._clock.now() - began) * uncounted
+
+    def _longest_sleep(self) -> float:
+        return max(min(self._order.poll, self._deadline - self._clock.now()), 0)
+
+    def _in_slices(self, pause: Callable[[_Request, float], bool], seconds: float) -> bool:
+        end, longest = self._clock.now() + seconds, self._observer.check_interval
+        while True:
+            left = max(end - self._clock.now(), 0)
+            if pause(self._claim.request, min(left, longest)):
+                return True
+            if left <= longest:
+                return False
+            self._observer.check()
+
+    def _sleep(self) -> bool:
+        """Says whether the lock should now be free."""
+        (request, state), store = self._claim[:2], self._locks.store
+        gap, turns = min(_next_look(state, request), self._longest_sleep()), _turns(state, request)
+        if (
+            not self._locks.traits().queued
+        ):  # every look costs, so back off, out of step with others
+            jitter = 0.5 + self._clock.random() / 2
+            gap = min(2.0 ** min(self._sleeps - 1, 20) * jitter, self._longest_sleep())
+        elif not store.notifies() and turns <= 2 and not request.shared:
+            return self._poll(gap, _POOLER_POLL * turns) and turns == 1
+        elif not store.notifies() and self._queue_moved:
+            gap = min(gap, _POOLER_POLL * turns)
+        return self._in_slices(store.pause, gap)
+
+    def _poll(self, seconds: float, gap: float) -> bool:
+        """Reads until the holders change, which is cheaper than a heartbeat. Says if they did."""
+        end, before = self._clock.now() + seconds, self._claim.state
+        while (left := end - self._clock.now()) > 0:
+            self._observer.check()
+            self._clock.sleep(min(gap, left))
+            state = self._locks.store.look(before.ids, False).state
+            if {*map(_pin_of, _holders(state))} != {*map(_pin_of, _holders(before))}:
+                return True
+        return False
+
+    def _sleep_far(self) -> bool:
+        """Says whether the store has kept the place, so that no look is needed."""
+        turns = _turns(self._claim.state, self._claim.request)
+        gap = min(turns / _FRONT if self._queue_moved else math.inf, _HEARTBEAT)
+        self._queue_moved = False
+        return self._in_slices(self._locks.store.pause_far, min(gap, self._longest_sleep()))
+
+
+def _slots_text(state: _State) -> str:
+    return (
+        f"slots of '{state.ids[0]}' are held ({', '.join(state.slots[:4])}"
+        f"{', and more' * bool(state.slots[4:])}), but those are other locks, which do not "
+        "exclude it; for work that must, take the id itself as shared"
+    )
+
+
+def _entry_into(request: _Request) -> _Renewal:
+    """Puts a request's work under locks that are already held."""
+    work = next(iter(request.work or ()), None)
+    return _Renewal(request.lease, request.renewing or None, starts=work)
+
+
+def _settled(locks: _Locks, order: _Order, inherited: Sequence[_Lock], now: int) -> _Request:
+    """The request, with what depends on the store filled in."""
+    request, traits = order.request, locks.traits()
+    lease: float = order.expiration or traits.default_lease
+    if inherited and not order.expiration:  # or we would lengthen the outer holder's lease
+        lease = min(lease, max(math.ceil((min(it.expires for it in inherited) - now) / 1000), 1))
+    interval = min(lease / 3, _SIGN_OF_LIFE) if traits.queued else lease / 3
+    if request.work and order.renew and lease < math.inf:
+        request = request._replace(work=(request.work[0]._replace(interval=interval),))
+    return request._replace(lease=None if lease == math.inf else int(lease))
+
+
+def _check_request(locks: _Locks, request: _Request) -> None:
+    for lock_id in request.ids:
+        if (plain := _lookalike(lock_id)) != lock_id:
+            locks.log.warn(f"{lock_id!a} looks like {plain!a}, but is another lock")
+        if "*" in lock_id:
+            locks.log.warn(
+                f"* is no pattern here: '{lock_id}' is one lock. `freeze` takes patterns"
+            )
+    uses = {
+        "shared": request.shared,
+        "priority": request.priority,
+        "supersede": request.rank is not None,
+    }
+    for feature in filter(uses.get, uses):
+        locks.require(feature, "shared locks" if feature == "shared" else feature)
+
+
+def _inheritable(locks: _Locks, order: _Order) -> _State:
+    """What the outer holder still has of the ids. A reader can lend its lock to readers only."""
+    request = order.request
+    pins = [pin for pin in request.parents if order.inherit and pin[0] in request.ids]
+    if not pins:
+        return _State(request.ids)
+    asked = tuple(_Lock(lock_id, None, "", created, 0) for lock_id, created in pins)
+    state = locks.persist(lambda: locks.store.extend(asked, _Renewal())).state
+    good = [lock for lock in _unchanged(state, asked) if _is_good(lock, state.now)]
+    by_id = {lock.id: lock for lock in good if request.shared or not lock.shared}
+    usable = [by_id[lock_id] for lock_id in request.ids if lock_id in by_id]
+    return state._replace(locks=tuple(usable[: request.need]))
+
+
+def _acquire(
+    locks: _Locks, order: _Order, observer: _Observer | None = None, operation: str = "lock"
+) -> _Claim:
+    _check_request(locks, order.request)
+    while True:
+        outer = _inheritable(locks, order)
+        request, inherited = _settled(locks, order, outer.locks, outer.now), _ids_of(outer.locks)
+        rest = tuple(lock_id for lock_id in request.ids if lock_id not in inherited)
+        claim = _Claim(request, outer, True)
+        if not inherited or request.need > len(inherited):
+            part = request._replace(ids=rest, need=request.need - len(inherited))
+            claim = _Wait(
+                locks, order._replace(request=part), observer or _Observer(), operation
+            ).run()
+        if not (inherited and claim.acquired):
+            hold_ends = locks.clock.now() + order.min_hold if order.min_hold else 0
+            return claim._replace(min_hold=order.min_hold, hold_ends=hold_ends)
+        held = tuple(sorted(outer.locks + claim.locks, key=lambda it: request.ids.index(it.id)))
+        sent, entry = locks.clock.now(), _entry_into(request)._replace(renewing=None)
+        state, got = locks.persist(functools.partial(locks.store.extend, held, entry))
+        if len(got) == len(held):
+            deadline = _deadline(sent, state, got)
+            return _Claim(request, state, True, held, deadline, claim.waited, inherited)
+        # The outer holder has lost its lock meanwhile, so begin again without it.
+        locks.let_go(_Claim(request, state, True, held, inherited=inherited), request.reentrant, 0)
+
+
+# ==================================================================================================
+# Holding
+# ==================================================================================================
+
+_CHECK_INTERVAL = 4  # how soon a holder learns of a break where no notification gets through
+_LISTEN_INTERVAL = 0.5  # and where one does
+_RELEASE_PATIENCE = 30
+
+
+class _Keeper:
+    """Keeps a claim's leases alive and notices their loss. What to do then is up to its user."""
+
+    def __init__(self, locks: _Locks, claim: _Claim, renew: bool) -> None:
+        self._locks, self._clock, self._claim, self._renew = locks, locks.clock, claim, renew
+        self.store, self._request = locks.store, claim.request
+        self._third = (claim.request.lease or math.inf) / 3
+        self._interval = next((it.interval for it in claim.request.work or ()), 0) or self._third
+        # Short enough that a request lost in an outage of a third of the lease is retried in time.
+        self._timeout = max(0.5, min(self._third / 6, _REPLY_TIMEOUT))
+        self.held = claim.locks  # as last seen, lost ones included
+        self._standing = claim.locks
+        self.deadline = claim.deadline
+        self.loss: _Loss | None = None
+        self._renew_at = min(self._clock.now() + self._interval, self.deadline - 2 * self._third)
+
+    def keep(
+        self,
+        done: Callable[[float], bool],
+        on_loss: Callable[[_Loss], None] = lambda loss: None,
+        stop: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Runs until every lock is lost, or until `done`, which may sleep that long, says so.
+
+        On a loss it calls `stop` at once, and `on_loss` when it has found out why.
+        """
+        retry_at = None
+        while self._standing and not self._rest(done, retry_at):
+            try:
+                loss, retry_at = self._refresh(), None
+            except MutexError as error:
+                if not retry_at:
+                    self._locks.log.warn(f"could not confirm the lock, retrying: {error}")
+                pause = max(min(self._third / 10, 2), getattr(error, "retry_after", 0))
+                retry_at = min(self._clock.now() + pause, self.deadline)
+                loss = self._give_up() if self._clock.now() >= self.deadline else None
+            if loss:
+                first, self.loss = self.loss, self.loss or loss
+                stop()
+                loss = self._locks.explain(loss)
+                self.loss = first or loss
+                on_loss(loss)
+
+    def _rest(self, done: Callable[[float], bool], retry_at: float | None) -> bool:
+        """Sleeps until the store is to be asked, and says whether the work is done instead."""
+        now = self._clock.now
+        next_change = max(self._renew_at if self._renew else self.deadline, now() + 0.05)
+        due = retry_at or min(next_change, now() + _CHECK_INTERVAL)
+        # In slices, also because a sleep does not count suspend.
+        while not done(max(0, min(due - now(), _LISTEN_INTERVAL))):
+            if now() >= due or (not retry_at and self._was_woken()):
+                return False
+        return True
+
+    def _was_woken(self) -> bool:
+        with contextlib.suppress(MutexError):
+            return self.store.view(self._timeout).pause(self._request, 0)
+        return False
+
+    def _refresh(self) -> _Loss | None:
+        """Renews if that is due, and otherwise only checks."""
+        before, sent = self._standing, self._clock.now()
+        due = self._renew and sent >= self._renew_at
+        purpose = _Purpose("renew" if due else "status", _ids_of(before), self._request.owner)
+        store = self.store.view(self._timeout, purpose)
+        if not due:
+            state, store = store.look(_ids_of(before), False).state, self.store.view(self._timeout)
+            expiries = {(lock.pin, lock.expires) for lock in state.locks}
+            if not _first_loss(state, before) and all(
+                (it.pin, it.expires) in expiries for it in before
+            ):
+                return None
+        # Only a write settles it: a read may lag, or show a commit that no standby has.
+        state, self._standing = store.extend(before, _Renewal(self._request.lease if due else 0))
+        latest = {lock.id: lock for lock in self._standing}
+        self.held = tuple(latest.get(lock.id, lock) for lock in self.held)
+        if latest:
+            self.deadline = max(self.deadline, _deadline(sent, state, self._standing))
+        if due:
+            self._renew_at = sent + self._interval
+        if gone := [lock for lock in before if lock.id not in latest]:
+            return _first_loss(state, gone) or _Loss(gone[0], "expired", gone[0].expires)
+        return None
+
+    def _give_up(self) -> _Loss:
+        lock, self._standing = self._standing[0], ()
+        return _Loss(lock, "unconfirmed", lock.expires)
+
+    def release(self) -> tuple[_Lock, ...]:
+        """Gives back whatever is still ours. Returns what stays held."""
+        until = min(self.deadline, self._clock.now() + _RELEASE_PATIENCE)
+        claim = self._claim._replace(locks=self.held)
+        kept, loss = self._locks.let_go(claim, self._request.reentrant, until)
+        self.loss = self.loss or loss
+        return kept
+
+
+# ==================================================================================================
+# Protocol
+# ==================================================================================================
+# One JSON request and one reply a connection. Version 3 carries the calls of _Store, so the rules
+# and the wait loop stay in the client, and the server never takes a lock for one that has frozen.
+# A client that asks for format 2 gets the details too. Version 2 is releasetools/mutex's.
+
+_PROTOCOL = 3
+_LEGACY_PROTOCOL = 2
+_CONTROL_PROTOCOL = 1  # health and stop, which must work between any two versions
+_DEFAULT_PORT = 5625
+_TOKEN_VARIABLE = "MUTEX_SERVER_TOKEN"
+_MAX_REQUEST = 1 << 20
+_MAX_PAUSE = 5.0
+_MAX_SILENCE = 15
+
+
+class _Parameter(NamedTuple):
+    """An argument of a store's method, as one or more keys of a request's `arguments`."""
+
+    write: Callable[[Any], dict[str, Any]]
+    read: Callable[[dict[str, Any]], Any]
+
+
+class _Call(NamedTuple):
+    parameters: Sequence[_Parameter]
+    result: _Codec
+
+
+def _key(name: str, codec: _Codec) -> _Parameter:
+    return _Parameter(lambda value: {name: codec.write(value)}, lambda keys: codec.read(keys[name]))
+
+
+def _read_request(row: Any) -> _Request:
+    request = _REQUEST.read(row)
+    if request.need > len(request.ids):
+        raise UsageError("a request cannot need more ids than it names")
+    return request
+
+
+def _read_plan(layout: _Layout[_Plan], row: Any) -> _Plan:
+    plan = layout.read(row)
+    if not set(plan.ids) <= set(plan.request.ids):
+        raise UsageError("a plan may take only ids that its request names")
+    return plan
+
+
+def _write_pin(lock: _Lock) -> Any:
+    """Without its texts, which could take a request past the size limit."""
+    owner = lock.owner if lock.owner in (_READERS, _STOPPING) else None
+    pin = _Lock(lock.id, owner, "", lock.created, lock.expires, lock.token, cover=lock.cover)
+    return _LOCK.codec().write(pin._replace(reentered=lock.reentered))
+
+
+def _read_pin(row: Any) -> _Lock:
+    lock = _LOCK.read(row)
+    return lock._replace(id=_NAME.read(lock.id), created=_INSTANT.read(lock.created))
+
+
+@functools.cache
+def _protocol(detailed: bool) -> dict[str, _Call]:
+    """Every operation of version 3. Those from `revoke` on are features, which a server lists."""
+    locks, nothing = _many(_LOCK.codec(detailed)), _Codec(lambda _: None)
+    request = _Codec(_read_request, _REQUEST.codec().write)
+    attempts, freezes = _many(_ATTEMPT), _many(_FREEZE.codec())
+    plan = _Layout(
+        _Plan,
+        {"request": request, "ids": _IDS, "passing": attempts, "keeping": _many(_ID, 0, _MAX_IDS)}
+        | {"waited": _within(0, _NEVER), "or_queue": _BOOLEAN},
+        jumps=_BOOLEAN,
+        with_slots=_BOOLEAN,
+    )
+    state = _Layout(
+        _State,
+        {"ids": _many(_STORED), "now": _INTEGER, "locks": locks}
+        | {"waiters": _many(_WAITER.codec(detailed)), "slack": _INTEGER},
+        freezes=freezes,
+        ahead=_INTEGER,
+        slots=_many(_STORED),
+    )
+    reply = _Layout(_Reply, {"state": state.codec(detailed), "changed": locks}).codec()
+    traits = _Layout(
+        _Traits,
+        {"default_lease": _INTEGER, "queued": _BOOLEAN, "lag": _INTEGER},
+        features=_many(_STORED),
+    )
+    renewal = _Layout(
+        _Renewal,
+        {"lease": _LEASE, "renewing": _optional(_BOOLEAN)},
+        reenter=_BOOLEAN,
+        starts=_WORK,
+        ends=_ATTEMPT,
+        until=_INSTANT,
+    )
+    query = _Layout(
+        _Query,
+        {"id": _optional(_ID), "limit": _within(0, _MAX_INTEGER)},
+        pattern=_ID,
+        since=_within(0, _MAX_SECONDS),
+        before=_row(_NAME, _INSTANT),
+        owner=_NAME,
+    )
+    usage = _Layout(
+        _Usage,
+        {"now": _INTEGER, "acquisitions": _INTEGER, "waited": _INTEGER}
+        | {"samples": _many(_row(_STORED, _STORED, _STORED))}
+        | {"readers": _many(_row(_STORED, _STORED)), "given_up": _many(_GIVEN_UP.codec())},
+    )
+    pins = _key("locks", _many(_Codec(_read_pin, _write_pin), 1, 100 * _MAX_IDS))
+    selection = _Parameter(
+        lambda it: {"lock_id": it.id, **query.by_name(it)},
+        lambda keys: query.read_by_name({**keys, "id": keys["lock_id"]}),
+    )
+    ending = _Parameter(
+        lambda it: {"ending": _stored_ending(it), "cause": _ENDING.write(it)},
+        lambda keys: _ENDING.read(keys.get("cause") or [keys["ending"], None, ""]),
+    )
+    gave_up = _Parameter(lambda it: {"gave_up": it}, lambda keys: keys.get("gave_up") is not False)
+    sleep = [_key("request", request), _key("seconds", _NUMBER)]
+    plans = _Codec(functools.partial(_read_plan, plan), plan.codec().write)
+    return {
+        "traits": _Call([], traits.codec(detailed)),
+        "look": _Call([_key("ids", _IDS), _key("detailed", _BOOLEAN)], reply),
+        "take": _Call([_key("plan", plans)], reply),
+        "extend": _Call([pins, _Parameter(renewal.by_name, renewal.read_by_name)], reply),
+        "drop": _Call([pins, ending], reply),
+        "queue": _Call([_key("request", request)], reply),
+        "leave": _Call([_key("request", request), gave_up], reply),
+        "wake": _Call([_key("attempts", attempts)], nothing),
+        "pause": _Call(sleep, _BOOLEAN),
+        "listing": _Call([_key("owner", _optional(_NAME)), _key("expired_only", _BOOLEAN)], reply),
+        "history": _Call([selection], _many(_ENTRY.codec(detailed))),
+        "revoke": _Call([pins, ending], reply),
+        "pause_far": _Call(sleep, _BOOLEAN),
+        "usage": _Call([selection], usage.codec()),
+        "freeze": _Call([_key("freeze", _FREEZE.codec()), _key("lease", _LEASE)], freezes),
+        "thaw": _Call([_key("pattern", _ID), _key("by", _PROSE)], freezes),
+        "freezes": _Call([_key("since", _within(0, _MAX_SECONDS))], freezes),
+    }
+
+
+class _Relay(_Store):
+    """A store whose calls another one carries out."""
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        raise NotImplementedError
+
+    def _reply(self, method: str, *arguments: Any) -> _Reply:
+        return _Reply(*self._call(method, *arguments))
+
+    def _change(self, method: str, locks: tuple[_Lock, ...], change: object) -> _Reply:
+        state, changed = self._reply(method, locks, change)
+        return _Reply(state, _with_expiries(locks, ((*it.pin, it.expires) for it in changed)))
+
+    def look(self, ids: tuple[str, ...], detailed: bool) -> _Reply:
+        return self._reply("look", ids, detailed)
+
+    def take(self, plan: _Plan) -> _Reply:
+        return self._reply("take", plan)
+
+    def extend(self, locks: tuple[_Lock, ...], renewal: _Renewal) -> _Reply:
+        # In format 1, it is the pins that say so.
+        marked = tuple(lock._replace(reentered=renewal.reenter) for lock in locks)
+        return self._change("extend", marked, renewal)
+
+    def revoke(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
+        return self._change("revoke", locks, ending)
+
+    def drop(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
+        return self._change("drop", locks, ending)
+
+    def queue(self, request: _Request) -> _Reply:
+        return self._reply("queue", request)
+
+    def leave(self, request: _Request, gave_up: bool) -> _Reply:
+        return self._reply("leave", request, gave_up)
+
+    def wake(self, attempts: tuple[str, ...]) -> None:
+        self._call("wake", attempts)
+
+    def listing(self, owner: str | None, expired_only: bool) -> _Reply:
+        return self._reply("listing", owner, expired_only)
+
+    def history(self, query: _Query) -> tuple[_Entry, ...]:
+        return tuple(self._call("history", query))
+
+    def usage(self, query: _Query) -> _Usage:
+        return _Usage(*self._call("usage", query))
+
+    def freeze(self, freeze: _Freeze, lease: int | None) -> tuple[_Freeze, ...]:
+        return tuple(self._call("freeze", freeze, lease))
+
+    def thaw(self, pattern: str, by: str) -> tuple[_Freeze, ...]:
+        return tuple(self._call("thaw", pattern, by))
+
+    def freezes(self, since: int) -> tuple[_Freeze, ...]:
+        return tuple(self._call("freezes", since))
+
+
+class _Link:
+    """The way to a server: a profile's, or one named by a URL."""
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        profile: str | None,
+        token: str,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        self._host, self._port, self.profile, self._token, self.tls = (
+            host,
+            port,
+            profile,
+            token,
+            tls,
+        )
+        self.address = _address_text(host, port)
+        self.name = f"the mutex server {f'{profile!r} ' if profile else ''}at {self.address}"
+        self.on_store: Callable[[str], None] = lambda name: None  # told what is behind the server
+
+    def connect(self, timeout: float) -> socket.socket:
+        import socket
+
+        try:
+            # The server binds IPv4 first, and on Windows a refusal from ::1 takes seconds.
+            found = sorted(socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM))
+            *first, last = ((str(address[0]), self._port) for *_, address in found)
+            for address in first:
+                with contextlib.suppress(OSError):
+                    return socket.create_connection(address, timeout)
+            return socket.create_connection(last, timeout)
+        except (OSError, UnicodeError) as error:
+            fix = f"Start it with `mutex server start -p {self.profile}`, or pick another profile"
+            raise _Unavailable(
+                f"{self.name} is not running ({_cause(error)}). "
+                + (fix if self.profile else f"Start it, or check the address in {_URL_VARIABLE}"),
+                reached=False,
+            ) from None
+
+    def _secured(self, connection: socket.socket) -> socket.socket:
+        if not self.tls:
+            return connection
+        import socket
+        import ssl
+
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return self.tls.wrap_socket(connection, server_hostname=self._host)
+        except ssl.SSLCertVerificationError as error:
+            raise MutexError(
+                f"the certificate of {self.name} is not trusted ({error.verify_message}); "
+                "name its authority's file in sslrootcert"
+            ) from None
+        except OSError as error:
+            raise _Unavailable(
+                f"{self.name} did not complete the TLS handshake ({_cause(error)}). If it runs "
+                f"without --tls-cert, add sslmode=disable to {_URL_VARIABLE}",
+                reached=False,
+            ) from None
+
+    def _exchange(self, request: dict[str, object], timeout: float) -> Any:
+        with self.connect(timeout) as plain, self._secured(plain) as connection:
+            connection.sendall(_compact(request).encode() + b"\n")
+            with connection.makefile("rb") as reader:
+                line = reader.readline()
+        if not line.endswith(b"\n"):
+            raise ConnectionError("the connection was closed")
+        return json.loads(line)
+
+    def ask(self, version: int, operation: str, payload: object, timeout: float) -> Any:
+        request = {"version": version, "profile": self.profile, "operation": operation}
+        request.update(hostname=_host_name(), token=self._token or None)
+        try:
+            reply = self._exchange({**request, "payload": payload}, timeout)
+            spoken, ok = reply["version"], reply["ok"]
+        except OSError as error:
+            # Only an answer shows that what listens there is a mutex server.
+            reached = operation != "traits"
+            raise _Unavailable(f"{self.name} did not answer: {_cause(error)}", reached) from None
+        except (ValueError, LookupError, TypeError):
+            raise MutexError(
+                f"what listens on {self.address} is not a mutex server; "
+                f"stop it, or change {'bind_address' if self.profile else _URL_VARIABLE}"
+            ) from None
+        if version not in (_CONTROL_PROTOCOL, spoken):
+            option = f" -p {self.profile}" if self.profile else ""
+            raise MutexError(
+                f"{self.name} speaks protocol {spoken}, and this mutex {version}. Restart it: "
+                f"mutex server stop{option} && mutex server start{option}"
+            )
+        if "store" in reply:
+            self.on_store(reply["store"])
+        if ok:
+            return reply["result"]
+        if "retry" in reply:
+            raise _Unavailable(reply["error"], *reply["retry"][:2])
+        kinds = {kind.exit_code: kind for kind in (UsageError, ConfigError, NotAcquired)}
+        raise kinds.get(reply.get("exit"), MutexError)(reply["error"])
+
+    def health(self) -> dict[str, Any]:
+        health = dict(self.ask(_CONTROL_PROTOCOL, "health", {}, _REPLY_TIMEOUT))
+        if "pid" not in health:
+            raise ConfigError(f"{self.name} is alive, and tells no more without its token")
+        return health
+
+    def stop(self) -> None:
+        """Returns when the port has closed."""
+        try:
+            self.ask(_CONTROL_PROTOCOL, "stop", {}, _REPLY_TIMEOUT)
+        except _Unavailable as error:
+            raise error if error.reached else MutexError(f"{self.name} is not running") from None
+        deadline = _clock() + 3 * _MAX_SILENCE
+        with contextlib.suppress(_Unavailable):
+            while _clock() < deadline:
+                self.connect(_REPLY_TIMEOUT).close()
+                time.sleep(0.05)
+            raise MutexError(f"{self.name} agreed to stop, and has not; end its process")
+
+
+class _ServerStore(_Relay):
+    def __init__(self, link: _Link) -> None:
+        super().__init__(link.name)
+        self.link = link
+        self._features: set[str] = set()  # as last listed
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        call = _protocol(True)[method]
+        keys = {
+            k: v
+            for it, value in zip(call.parameters, arguments)
+            for k, v in it.write(value).items()
+        }
+        payload = {"arguments": keys, "timeout": self.timeout, "log": self.purpose, "format": 2}
+        sleep = keys.get("seconds", 0)
+        return call.result.read(self.link.ask(_PROTOCOL, method, payload, 2 * self.timeout + sleep))
+
+    def traits(self) -> _Traits:
+        traits = _Traits(*self._call("traits"))
+        self._features.update(traits.features)
+        return traits
+
+    def notifies(self) -> bool:
+        return "polled" not in self._features
+
+    def pause(self, request: _Request, seconds: float) -> bool:
+        deadline = _clock() + seconds
+        while not self._call("pause", request, max(min(deadline - _clock(), _MAX_PAUSE), 0)):
+            if _clock() >= deadline:
+                return False
+        return True
+
+    def pause_far(self, request: _Request, seconds: float) -> bool:
+        if "crowd" not in self._features:
+            return super().pause_far(request, seconds)
+        return bool(self._call("pause_far", request, seconds))
+
+    def diagnose(self) -> Iterator[tuple[str, str]]:
+        health, tls = self.link.health(), "TLS" if self.link.tls else "no TLS"
+        yield "connection", f"{self.name}, version {health['version']}, with {tls}"
+        yield "server's store", health.get("store", "unknown")
+        yield "round trip", _timed(lambda: self.look(("mutex-health",), False))
+        yield "schema", "complete; for the server's own connection, run doctor in a direct profile"
 
 
 # ==================================================================================================
@@ -2606,10 +5754,39 @@ class _Locks:
 # ==================================================================================================
 
 
-def _configured_url() -> str:
-    """The URL as pasted, less the byte order mark, white space and quotes that came along."""
-    url = os.environ.get(_URL_VARIABLE, "").removeprefix("\ufeff").strip()
+def _pasted(url: str) -> str:
+    """Less the byte order mark, white space and quotes that came along."""
+    url = url.removeprefix("\ufeff").strip()
     return url[1:-1].strip() if url[:1] in "'\"" and url[-1:] == url[:1] else url
+
+
+def _configured_url() -> str:
+    return _pasted(os.environ.get(_URL_VARIABLE, ""))
+
+
+def _server_at(url: str, log: _Log) -> _Link:
+    parts = _split_postgres_url(url)
+    (host, port), *others = _url_servers({"port": str(_DEFAULT_PORT), **parts})
+    if others or set(parts) - {"host", "port", "password", "sslmode", "sslrootcert"}:
+        raise ConfigError(
+            f"{_URL_VARIABLE} must look like mutex://:TOKEN@HOST:PORT, with a colon before the "
+            "token, one host, and no parameters but sslmode and sslrootcert"
+        )
+    mode = _SSL_MODES[_url_choice(parts, "sslmode", _SSL_MODES) or "verify-full"][0]
+    if mode == "disable" and not _is_local(host):
+        log.warn(f"the connection is not encrypted; remove sslmode=disable from {_URL_VARIABLE}")
+    tls = None if mode == "disable" else _tls_context(mode, parts)
+    return _Link(host, port, None, parts.get("password") or _secret(_TOKEN_VARIABLE), tls)
+
+
+def _sqlite_path(text: str) -> str:
+    """Always absolute: a relative path would give each working folder locks of its own."""
+    path = _unescape(text).lstrip("/")
+    if re.match(r"[A-Za-z]:[/\\]", path):
+        return path
+    if sys.platform == "win32":
+        raise ConfigError(f"{_URL_VARIABLE} needs a drive, as in sqlite:///C:/FOLDER/locks.db")
+    return f"/{path}"
 
 
 def _store_at(url: str, log: _Log, negotiation: str = "") -> _Store:
@@ -2622,9 +5799,9 @@ def _store_at(url: str, log: _Log, negotiation: str = "") -> _Store:
     if re.fullmatch(r"(jdbc:)?postgres(ql)?(\+\w+)?", scheme.lower()):
         return _PostgresStore(_parse_postgres_url(url, log, negotiation), log)
     if scheme.lower() == "sqlite" and re.fullmatch("/+[^/?][^?]*", rest) and "%00" not in rest:
-        # Always absolute: a relative path would give each working folder locks of its own.
-        path = _unescape(rest).lstrip("/")
-        return _SqliteStore(path if re.match("[A-Za-z]:/", path) else f"/{path}")
+        return _SqliteStore(_sqlite_path(rest))
+    if scheme.lower() == "mutex":
+        return _ServerStore(_server_at(url, log))
     if scheme.lower() == "github" and re.fullmatch(r"[\w.-]+/[\w.-]+/?", rest, re.ASCII):
         return _GitStore(rest.rstrip("/").removesuffix(".git"))
     if rest and not re.fullmatch(r"[\w:+.-]*", scheme):
@@ -2633,8 +5810,8 @@ def _store_at(url: str, log: _Log, negotiation: str = "") -> _Store:
             "quote; keep the URL alone"
         )
     raise ConfigError(
-        f"{_URL_VARIABLE} must be postgres://USER:PASSWORD@HOST/DATABASE, sqlite:///ABSOLUTE/PATH "
-        "or github://OWNER/REPO; only the first takes ?parameters"
+        f"{_URL_VARIABLE} must be postgres://USER:PASSWORD@HOST/DATABASE, sqlite:///ABSOLUTE/PATH, "
+        "github://OWNER/REPO or mutex://:TOKEN@HOST:PORT; the middle two take no ?parameters"
     )
 
 
@@ -2656,8 +5833,20 @@ class _Profile(NamedTuple):
         host, _, port = self.bind_address.rpartition(":")
         return host.strip("[]"), int(port)
 
+    def link(self) -> _Link:
+        return _Link(*self.address(), self.name, _secret(_TOKEN_VARIABLE))
+
     def file(self, extension: str) -> str:
         return os.path.join(self.working_dir, f"mutex-{self.name}.{extension}")
+
+
+_ADDRESS_SHAPE = 'HOST:PORT, such as "localhost:5625" or "[::1]:5625"'
+
+
+def _is_address(text: str) -> bool:
+    host = r"\[[0-9a-fA-F:.]+\]|[\w-]{1,63}(?:\.[\w-]{1,63})*"
+    match = re.fullmatch(f"(?:{host}):([0-9]{{1,5}})", text, re.ASCII)
+    return bool(match and 0 < int(match[1]) < 65536)
 
 
 def _profiles_path() -> str:
@@ -2706,13 +5895,7 @@ def _check_profile(name: str, keys: dict[str, Any]) -> _Profile:
         "ssl_negotiation", negotiation in ("direct", "postgres"), 'must be "direct" or "postgres"'
     )
     if keys["mode"] == "server":
-        address = re.fullmatch(
-            r"(\[[0-9a-fA-F:.]+\]|[\w-]{1,63}(?:\.[\w-]{1,63})*):([0-9]{1,5})",
-            text("bind_address"),
-            re.ASCII,
-        )
-        fix = 'must be HOST:PORT, such as "localhost:5625" or "[::1]:5625"'
-        require("bind_address", address and 0 < int(address[2]) < 65536, fix)
+        require("bind_address", _is_address(text("bind_address")), f"must be {_ADDRESS_SHAPE}")
         absolute = os.path.isabs(text("working_dir")) and "\0" not in text("working_dir")
         require("working_dir", absolute, "must be an absolute path, with no ~ or $HOME")
     return _Profile(name, **keys)
@@ -2811,541 +5994,16 @@ def _select_profile(name: str | None) -> _Profile | None:
     raise _profiles_fault(f"there is no profile '{name}'; there are: {known}")
 
 
-# ==================================================================================================
-# Server
-# ==================================================================================================
-# One JSON request and one reply a connection. Version 3 carries the calls of _Store, so the rules
-# and the wait loop stay in the client, and the server never takes a lock for one that has frozen.
-# Version 2 is releasetools/mutex's.
-
-_PROTOCOL = 3
-_LEGACY_PROTOCOL = 2
-_CONTROL_PROTOCOL = 1  # health and stop, which must work between any two versions
-_MAX_REQUEST = 1 << 20
-_MAX_PAUSE = 5.0
-_MAX_SILENCE = 15
-_MAX_CONNECTIONS = 10
-_STORE_CALLS = (
-    *("traits", "look", "take", "extend", "drop", "queue", "leave", "wake", "pause"),
-    *("listing", "history"),
-)
-
-
-class _Relay(_Store):
-    """A store whose calls another one carries out."""
-
-    def _call(self, method: str, **arguments: object) -> Any:
-        raise NotImplementedError
-
-    def _reply(self, method: str, **arguments: object) -> _Reply:
-        state, changed = self._call(method, **arguments)
-        locks = tuple(_Lock(*row[: len(_Lock._fields)]) for row in changed)
-        return _Reply(_read_state(tuple(state[0]), *state[1:5]), locks)
-
-    def _change(self, method: str, locks: tuple[_Lock, ...], **arguments: object) -> _Reply:
-        # Without their texts, which could take a request past the size limit.
-        pins = tuple(lock._replace(owner=None, reason="", host=None, url=None) for lock in locks)
-        state, changed = self._reply(method, locks=pins, **arguments)
-        return _Reply(state, _with_expiries(locks, {lock.id: lock.expires for lock in changed}))
-
-    def traits(self) -> _Traits:
-        return _Traits(*self._call("traits")[: len(_Traits._fields)])
-
-    def look(self, ids: tuple[str, ...], detailed: bool) -> _Reply:
-        return self._reply("look", ids=ids, detailed=detailed)
-
-    def take(self, plan: _Plan) -> _Reply:
-        return self._reply("take", plan=plan)
-
-    def extend(self, locks: tuple[_Lock, ...], lease: int | None, renewing: bool | None) -> _Reply:
-        return self._change("extend", locks, lease=lease, renewing=renewing)
-
-    def drop(self, locks: tuple[_Lock, ...], ending: str) -> _Reply:
-        return self._change("drop", locks, ending=ending)
-
-    def queue(self, request: _Request) -> _Reply:
-        return self._reply("queue", request=request)
-
-    def leave(self, request: _Request) -> _Reply:
-        return self._reply("leave", request=request)
-
-    def wake(self, attempts: tuple[str, ...]) -> None:
-        self._call("wake", attempts=attempts)
-
-    def listing(self, owner: str | None, expired_only: bool) -> _Reply:
-        return self._reply("listing", owner=owner, expired_only=expired_only)
-
-    def history(self, lock_id: str | None, limit: int) -> tuple[_Entry, ...]:
-        rows = self._call("history", lock_id=lock_id, limit=limit)
-        return tuple(_Entry(*row[: len(_Entry._fields)]) for row in rows)
-
-
-class _Pool:
-    """Lends connections to threads, and keeps one more that listens for all their waiters."""
-
-    def __init__(self, url: str, negotiation: str, log: _Log) -> None:
-        import threading
-
-        self._url, self._negotiation = url, negotiation
-        first = _store_at(url, log, negotiation)
-        self.name, self.traits, self._channel = first.name, first.traits(), first.channel
-        self._guessing = False  # that the server speaks direct TLS
-        if isinstance(first, _PostgresStore):
-            _provide_driver(log)
-            if first.target.tls not in ("disable", "prefer") and not first.target.negotiation:
-                self._guessing, self._negotiation = True, "direct"
-        self._mutex = threading.Lock()
-        self._permits = threading.Semaphore(_MAX_CONNECTIONS - 1)
-        self._idle: list[_Store] = []  # the most recently used last
-        self._busy = self._waiting = 0
-        self._bells: dict[str, tuple[threading.Event, float]] = {}
-
-    def _new_store(self) -> _Store:
-        store = _store_at(self._url, _Log(), self._negotiation)
-        store.channel = self._channel
-        return store
-
-    def close_idle(self, keep: int = 0) -> None:
-        with self._mutex:
-            while len(self._idle) > keep:
-                self._idle.pop(0).close()
-
-    def call(self, method: str, arguments: dict[str, Any], timeout: float) -> Any:
-        with self._mutex:
-            self._waiting += 1
-        admitted = self._permits.acquire(timeout=timeout)
-        with self._mutex:
-            self._waiting -= 1
-            if not admitted:
-                raise _Unavailable("the mutex server has no free connection")
-            self._busy += 1
-            idle = self._idle.pop() if self._idle else None
-        reusable = []
-        guessing = self._guessing
-        try:
-            store = idle or self._new_store()
-            store.timeout = timeout
-            reusable.append(store)
-            return getattr(store, method)(**arguments)
-        except _Unavailable as error:
-            if not error.retry_after:  # whatever broke this connection broke the idle ones too
-                reusable.clear()
-                self.close_idle()
-            if not (guessing and isinstance(error, _DirectRefused)):
-                raise
-            self._guessing, self._negotiation = False, "postgres"
-        finally:
-            with self._mutex:
-                self._busy -= 1
-                self._idle += reusable
-            self._permits.release()
-        return self.call(method, arguments, timeout)
-
-    def ping(self) -> None:
-        self.call("look", {"ids": ("mutex-health",), "detailed": False}, _REPLY_TIMEOUT)
-
-    def figures(self) -> dict[str, object]:
-        try:
-            _in_background(self.ping)(2)
-            healthy = True
-        except (MutexError, TimeoutError):
-            healthy = False
-        idle = len(self._idle)
-        total = idle + self._busy + (healthy and self.traits.queued)
-        return {"healthy": healthy, "total": total, "idle": idle, "waiting": self._waiting}
-
-    def _bell(self, attempt: str) -> threading.Event:
-        """Made by whichever comes first: the wake-up, or the waiter's request to sleep."""
-        import threading
-
-        with self._mutex:
-            bell = self._bells[attempt][0] if attempt in self._bells else threading.Event()
-            self._bells[attempt] = (bell, _clock())
-            return bell
-
-    def woken(self, attempt: str, seconds: float) -> bool:
-        bell = self._bell(attempt)
-        rung = bell.wait(seconds)
-        if rung:
-            bell.clear()
-        return rung
-
-    def listen(self) -> None:
-        store = self._new_store()
-        while True:
-            try:
-                for attempt in (woken := store.wakeups(_HEARTBEAT)):
-                    self._bell(attempt).set()
-                if not woken:
-                    store.wake(())  # only a request shows that a link has died in silence
-            except MutexError:  # meanwhile waiters fall back on looking
-                time.sleep(0.5)
-                store = self._new_store()
-
-    def tend(self) -> None:
-        while True:
-            time.sleep(30)
-            self.close_idle(keep=1)
-            with contextlib.suppress(MutexError):
-                self.ping()  # keeps it warm, or replaces it
-            with self._mutex:
-                recent = _clock() - _WAITER_LIFE
-                self._bells = {key: bell for key, bell in self._bells.items() if bell[1] > recent}
-
-
-class _PooledStore(_Relay):
-    def __init__(self, pool: _Pool) -> None:
-        super().__init__("pool")
-        self._pool = pool
-
-    def _call(self, method: str, **arguments: object) -> Any:
-        return self._pool.call(method, arguments, self.timeout)
-
-
-def _legacy_lock(locks: _Locks, request: _Request) -> dict[str, object]:
-    claim = locks.acquire(request, _Wait(0))
-    lock = claim.locks[0] if claim.acquired else next(iter(_holders(claim.state)), None)
-    record = _record_json(lock, claim.state.now)
-    status = "acquired" if claim.acquired else "held" if lock else "promised to an earlier waiter"
-    result = {"acquired": claim.acquired, "status": f"The lock is {status}", "record": record}
-    return {**result, "expires": record["expiresAt"] if record else None}
-
-
-def _legacy_outcome(outcome: _Outcome, **fields: object) -> dict[str, object]:
-    record = _record_json(outcome.locks[0], outcome.now) if outcome.locks else None
-    return {**fields, "outcome": outcome.outcome, "record": record}
-
-
-def _legacy_result(locks: _Locks, operation: str, payload: dict[str, Any], host: str) -> object:
-    """Version 2: each operation whole, as a thin translation."""
-    owner = _check_owner(payload.get("owner"))
-    if operation in ("list", "prune"):
-        dry_run = _decode("bool", payload.get("dryRun", False))
-        state = locks.listing(owner) if operation == "list" else locks.prune(dry_run)
-        return [_record_json(lock, state.now) for lock in state.locks]
-    if operation not in ("lock", "unlock", "renew", "status"):
-        raise UsageError(f"there is no operation '{operation}'")
-    request = _new_request(_check_ids([payload.get("name")]), 1, owner, payload.get("reason") or "")
-    request = request._replace(host=host or None, url=None)
-    if operation == "status":
-        state = locks.status(request.ids[0])
-        return _record_json(state.lock(request.ids[0]), state.now)
-    if operation == "unlock":
-        fence = payload.get("fence")
-        outcome = locks.unlock(
-            request,
-            veto=lambda lock, now: (
-                _refusal(lock, owner, None)
-                or ("superseded" if fence not in (None, _timestamp(lock.created)) else None)
-            ),
-            ending="released" if fence else "unlocked",
-        )
-        result = _legacy_outcome(outcome, unlocked=outcome.outcome in ("unlocked", "not-found"))
-    else:
-        request = request._replace(lease=_parse_lease(payload.get("expiration"), "expiration"))
-        if operation == "lock":
-            result = _legacy_lock(locks, request)
-        else:
-            outcome = locks.renew(request)
-            renewed = outcome.outcome == "renewed"
-            result = _legacy_outcome(outcome, renewed=renewed, extended=outcome.extended)
-    return {key: value for key, value in result.items() if value is not None}
-
-
-def _store_arguments(method: str, given: Any) -> dict[str, Any]:
-    """A client's arguments for a call of _Store, checked: what is stored, others have to read."""
-    if method not in _STORE_CALLS:
-        raise UsageError(f"there is no operation '{method}'")
-    kinds = getattr(_Store, method).__annotations__
-    arguments = {name: _decode(kinds[name], given[name]) for name in kinds if name != "return"}
-    plan = arguments.get("plan")
-    request = plan.request if plan else arguments.get("request")
-    if request:
-        _check_text(request.attempt, "an attempt", 64)  # it has to fit in a notification
-        _check_ids(request.ids)
-        _check_owner(request.owner)
-        _check_text(request.reason, "a reason", _MAX_REASON)
-        _parse_count(request.need, "need", 0, len(request.ids))
-    if plan and not set(_check_ids(plan.ids)) <= set(plan.request.ids):
-        raise UsageError("a plan may take only ids that its request names")
-    _parse_seconds((request.lease if request else arguments.get("lease")) or 0, "a lease")
-    return arguments
-
-
-def _log_field(value: object) -> str:
-    text = "" if value is None else str(value)
-    special = "[%|\0-\x1f\x7f-\x9f\u2028\u2029]"
-    return re.sub(special, lambda match: "%" + match[0].encode().hex("%").upper(), text) or "-"
-
-
-class _Server:
-    def __init__(self, profile: _Profile, log: _Log) -> None:
-        self._profile, self._log = profile, log
-        if not _configured_url():
-            raise ConfigError(f"the server has no store: set {_URL_VARIABLE} where it starts")
-        self._pool = _Pool(_configured_url(), profile.ssl_negotiation, log)
-        self._started = _clock()
-        self._under_way: set[object] = set()
-        self.stopping = False
-
-    def _listen(self) -> socketserver.BaseServer:
-        import socket
-        import socketserver
-
-        class Listener(socketserver.ThreadingTCPServer):
-            allow_reuse_address = sys.platform != "win32"
-            daemon_threads = True
-            request_queue_size = 1024
-            timeout = 0.1
-
-            def finish_request(_, connection: Any, client: Any) -> None:
-                with contextlib.suppress(OSError):  # a client that fell silent or went away
-                    self._serve(connection, client[0])
-
-        # Every waiter holds a socket, and macOS starts a process with room for 256.
-        with contextlib.suppress(ImportError, ValueError):
-            import resource
-
-            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-            wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 10240)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-        host, port = self._profile.address()
-        try:
-            family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-            Listener.address_family = family
-            listener = Listener(address, socketserver.BaseRequestHandler)  # type: ignore[arg-type]
-        except OSError as error:
-            raise MutexError(
-                f"cannot listen on {self._profile.bind_address}: {_cause(error)}. "
-                "Stop what is using that port, or change bind_address"
-            ) from None
-        if not _is_local(str(address[0])):
-            self._log.warn(
-                f"listening on {self._profile.bind_address}, beyond loopback, with no "
-                "authentication or TLS: whoever can connect can take and break locks"
+def _warn_of_override(link: _Link, log: _Log, behind: str) -> None:
+    link.on_store = lambda name: None
+    with contextlib.suppress(ConfigError):
+        store = _store_at(_configured_url(), _Log())
+        named = store.link.address if isinstance(store, _ServerStore) else store.name
+        if named not in (behind, link.address):
+            log.warn(
+                f"the default profile '{link.profile}' leads to {behind}, and overrides "
+                f"{_URL_VARIABLE}, which names {store.name}; to use that, pick a direct profile"
             )
-        return listener
-
-    def run(self) -> None:
-        """Serves until `stopping` is set. The port closes last, so that shows we have gone."""
-        profile, pid_file = self._profile, self._profile.file("pid")
-        with self._listen() as listener:
-            self._pool.ping()
-            if os.path.exists(pid_file):
-                self._log.warn(f"replacing the stale pid file {pid_file}")
-            self._append_to_log("")
-            os.chmod(profile.file("log"), 0o600)
-            with open(pid_file, "w") as file:
-                file.write(f"{os.getpid()}\n")
-            _in_background(self._pool.listen)
-            _in_background(self._pool.tend)
-            self._log.say(f"Serving the profile '{profile.name}' on {profile.bind_address}")
-            while not self.stopping:
-                listener.handle_request()
-            deadline = _clock() + 2 * _MAX_SILENCE
-            while self._under_way and _clock() < deadline:
-                time.sleep(0.01)
-            self._pool.close_idle()
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(pid_file)
-
-    def _append_to_log(self, lines: str) -> None:
-        # Opened each time, so that it can be rotated.
-        log = os.open(self._profile.file("log"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        with open(log, "wb", buffering=0) as file:
-            file.write(lines.encode(errors="backslashreplace"))
-
-    def _note(self, operation: object, ids: Sequence[object], *who: object) -> None:
-        now = _timestamp(_wall_clock())
-        rows = ((now, operation, lock_id, *who) for lock_id in ids[:_MAX_IDS] or [None])
-        try:
-            self._append_to_log("".join(f"|{'|'.join(map(_log_field, row))}|\n" for row in rows))
-        except OSError as error:  # a full disk must not cost anyone a lock
-            self._log.warn(f"cannot write {self._profile.file('log')}: {_cause(error)}")
-
-    def _serve(self, connection: socket.socket, client: str) -> None:
-        connection.settimeout(_MAX_SILENCE)
-        with connection.makefile("rb") as reader:
-            line = reader.readline(_MAX_REQUEST + 1)
-        self._under_way.add(connection)
-        try:
-            if line and not self.stopping:
-                reply = self._answer(line, connection, client)
-                connection.sendall(json.dumps(reply, separators=(",", ":")).encode() + b"\n")
-        finally:
-            self._under_way.discard(connection)
-
-    def _answer(self, line: bytes, connection: socket.socket, client: str) -> dict[str, object]:
-        version = _PROTOCOL
-        try:
-            if not line.endswith(b"\n"):
-                raise UsageError("a request is one line of at most 1 MiB")
-            request = json.loads(line)
-            if request["version"] in (_CONTROL_PROTOCOL, _LEGACY_PROTOCOL):
-                version = _LEGACY_PROTOCOL
-            result = self._result(request, connection, client)
-            return {"version": version, "ok": True, "result": result}
-        except MutexError as error:
-            reply = {"version": version, "ok": False, "error": str(error), "exit": error.exit_code}
-            if isinstance(error, _Unavailable):
-                reply["retry"] = [error.reached, error.retry_after]
-            return reply
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return {"version": version, "ok": False, "error": "that is not a mutex request"}
-
-    def _result(self, request: dict[str, Any], connection: socket.socket, client: str) -> object:
-        operation, payload, version = request["operation"], request["payload"], request["version"]
-        if request["profile"] != self._profile.name:
-            raise MutexError(
-                f"the profile '{request['profile']}' reached the server of the profile "
-                f"'{self._profile.name}'; give each its own bind_address"
-            )
-        if operation == "health":
-            return self._health()
-        if operation == "stop":
-            self.stopping = True
-            return {"stopping": True}
-        host = _decode("str", request.get("hostname") or "")
-        if version == _LEGACY_PROTOCOL:
-            named = payload.get("command") or operation
-            self._note(named, [payload.get("name")], payload.get("owner"), client, host)
-            locks = _Locks(_PooledStore(self._pool), _Log())
-            return _legacy_result(locks, operation, payload, host)
-        if version != _PROTOCOL:
-            raise MutexError(
-                f"the client speaks protocol {version}, and the server {_PROTOCOL} and "
-                f"{_LEGACY_PROTOCOL}; upgrade the older one, and restart the server"
-            )
-        arguments = _store_arguments(operation, payload["arguments"])
-        if payload.get("log"):
-            named, ids, owner = payload["log"]
-            self._note(named, ids, owner, client, host)
-        if operation == "traits":
-            return self._pool.traits
-        if operation == "pause":
-            return self._pause(connection, **arguments)
-        timeout = _decode("float", payload.get("timeout", _REPLY_TIMEOUT))
-        return self._pool.call(operation, arguments, max(0.5, min(timeout, _REPLY_TIMEOUT)))
-
-    def _pause(self, connection: socket.socket, request: _Request, seconds: float) -> bool:
-        deadline = _clock() + min(seconds, _MAX_PAUSE)
-        while not self.stopping and (left := deadline - _clock()) > 0:
-            woken = self._pool.woken(request.attempt, min(left, 0.5))
-            if _readable([connection.fileno()], 0):  # it has nothing more to say, so it has gone
-                _Locks(_PooledStore(self._pool), _Log()).leave(request)
-                break
-            if woken:
-                return True
-        return False
-
-    def _health(self) -> dict[str, object]:
-        return {
-            "profile": self._profile.name,
-            "version": __version__,
-            "pid": os.getpid(),
-            "uptimeSeconds": int(_clock() - self._started),
-            "bindAddress": self._profile.bind_address,
-            "logPath": self._profile.file("log"),
-            "protocolVersion": _PROTOCOL,
-            "store": self._pool.name,
-            "pool": self._pool.figures(),
-        }
-
-
-# ==================================================================================================
-# Client
-# ==================================================================================================
-
-
-class _ServerStore(_Relay):
-    def __init__(self, profile: _Profile) -> None:
-        super().__init__(f"the mutex server '{profile.name}' at {profile.bind_address}")
-        self._profile = profile
-        self._announcement: object = None
-
-    def _connect(self, timeout: float) -> socket.socket:
-        import socket
-
-        try:
-            return socket.create_connection(self._profile.address(), timeout)
-        except OSError as error:
-            raise _Unavailable(
-                f"{self.name} is not running ({_cause(error)}). Start it with "
-                f"`mutex server start -p {self._profile.name}`, or pick another profile",
-                reached=False,
-            ) from None
-
-    def ask(self, version: int, operation: str, payload: object, timeout: float) -> Any:
-        request = {"version": version, "profile": self._profile.name, "operation": operation}
-        request.update(hostname=_host_name(), payload=payload)
-        try:
-            with self._connect(timeout) as connection, connection.makefile("rb") as reader:
-                connection.sendall(json.dumps(request).encode() + b"\n")
-                line = reader.readline()
-            if not line.endswith(b"\n"):
-                raise ConnectionError("the connection was closed")
-            reply = json.loads(line)
-            spoken, ok = reply["version"], reply["ok"]
-        except OSError as error:
-            # Only an answer shows that what listens there is a mutex server.
-            reached = operation != "traits"
-            raise _Unavailable(f"{self.name} did not answer: {_cause(error)}", reached) from None
-        except (ValueError, LookupError, TypeError):
-            raise MutexError(
-                f"what listens on {self._profile.bind_address} is not a mutex server; "
-                "stop it, or change bind_address"
-            ) from None
-        if version not in (_CONTROL_PROTOCOL, spoken):
-            raise MutexError(
-                f"{self.name} speaks protocol {spoken}, and this mutex {version}. Restart it: "
-                f"mutex server stop -p {self._profile.name} && "
-                f"mutex server start -p {self._profile.name}"
-            )
-        if ok:
-            return reply["result"]
-        if "retry" in reply:
-            raise _Unavailable(reply["error"], *reply["retry"][:2])
-        kinds = {kind.exit_code: kind for kind in (UsageError, ConfigError)}
-        raise kinds.get(reply.get("exit"), MutexError)(reply["error"])
-
-    def _call(self, method: str, **arguments: object) -> Any:
-        payload = {"arguments": arguments, "timeout": self.timeout, "log": self._announcement}
-        self._announcement = None
-        patience = 2 * self.timeout + (_MAX_PAUSE if method == "pause" else 0)
-        return self.ask(_PROTOCOL, method, payload, patience)
-
-    def announce(self, operation: str, ids: tuple[str, ...], owner: str | None) -> None:
-        self._announcement = (operation, ids, owner)
-
-    def pause(self, request: _Request, seconds: float) -> bool:
-        deadline = _clock() + seconds
-        while (left := deadline - _clock()) > 0:
-            if self._call("pause", request=request, seconds=min(left, _MAX_PAUSE)):
-                return True
-        return False
-
-    def health(self) -> dict[str, Any]:
-        return dict(self.ask(_CONTROL_PROTOCOL, "health", {}, _REPLY_TIMEOUT))
-
-    def stop(self) -> None:
-        """Returns when the port has closed."""
-        try:
-            self.ask(_CONTROL_PROTOCOL, "stop", {}, _REPLY_TIMEOUT)
-        except _Unavailable as error:
-            raise error if error.reached else MutexError(f"{self.name} is not running") from None
-        deadline = _clock() + 3 * _MAX_SILENCE
-        with contextlib.suppress(_Unavailable):
-            while _clock() < deadline:
-                self._connect(_REPLY_TIMEOUT).close()
-                time.sleep(0.05)
-            raise MutexError(f"{self.name} agreed to stop, and has not; end its process")
-
-    def diagnose(self) -> Iterator[tuple[str, str]]:
-        health = self.health()
-        yield "connection", f"{self.name}, version {health['version']}, with no TLS"
-        yield "server's store", health.get("store", "unknown")
-        yield "round trip", _timed(lambda: self.look(("mutex-health",), False))
-        yield "schema", "complete; for the server's own connection, run doctor in a direct profile"
 
 
 def _select_store(local: bool, profile_name: str | None, log: _Log) -> tuple[_Store, str]:
@@ -3365,111 +6023,15 @@ def _select_store(local: bool, profile_name: str | None, log: _Log) -> tuple[_St
         return _store_at(_configured_url(), log), _URL_VARIABLE
     why = f"the profile '{profile.name}' in {_profiles_path()}"
     if profile.mode == "server":
-        store = _ServerStore(profile)
+        link = profile.link()
+        if not profile_name:
+            link.on_store = functools.partial(_warn_of_override, link, log)
+        store = _ServerStore(link)
     else:
         store = _store_at(_configured_url(), log, profile.ssl_negotiation)
         why = f"{_URL_VARIABLE} and {why}"
     store.option = f"-p {profile.name}"
     return store, why
-
-
-def _spawn_detached(arguments: Sequence[str], folder: str, stderr: Any = None) -> Any:
-    """Runs this file in the background, on none of our pipes: whoever reads those would wait."""
-    import subprocess
-
-    return subprocess.Popen(
-        [sys.executable, __file__, *arguments],
-        cwd=folder,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=stderr or subprocess.DEVNULL,
-        start_new_session=True,
-        creationflags=0x208 if sys.platform == "win32" else 0,  # detached, in a group of its own
-    )
-
-
-# ==================================================================================================
-# Holding
-# ==================================================================================================
-
-_CHECK_INTERVAL = 15  # how soon a holder learns that its lock was broken by hand
-_RELEASE_PATIENCE = 30
-
-
-class _Keeper:
-    """Keeps a claim's leases alive and notices their loss. What to do then is up to its user."""
-
-    def __init__(self, locks: _Locks, claim: _Claim, renew: bool, log: _Log) -> None:
-        self._locks, self._renew, self._log = locks, renew, log
-        self.store, self._request = locks.store, claim.request
-        self._third = (claim.request.lease or math.inf) / 3
-        self.held = claim.locks  # as last seen, lost ones included
-        self._standing = claim.locks
-        self.deadline = claim.deadline
-        self.loss: _Loss | None = None
-        self._renew_at = min(_clock() + self._third, self.deadline - 2 * self._third)
-        # Short enough that a request lost in an outage of a third of the lease is retried in time.
-        locks.store.timeout = max(0.5, min(self._third / 6, _REPLY_TIMEOUT))
-
-    def _refresh(self) -> _Loss | None:
-        """Renews if that is due, and otherwise only checks."""
-        store, before, sent = self.store, self._standing, _clock()
-        due = self._renew and sent >= self._renew_at
-        store.announce("renew" if due else "status", _ids_of(before), self._request.owner)
-        state = None if due else store.look(_ids_of(before), False).state
-        if state is None or _first_loss(state, before):  # a read may lag; a write settles it
-            state, self._standing = store.extend(before, self._request.lease if due else 0, None)
-        else:
-            self._standing = _unchanged(state, before)
-        latest = {lock.id: lock for lock in self._standing}
-        self.held = tuple(latest.get(lock.id, lock) for lock in self.held)
-        if latest:
-            self.deadline = max(self.deadline, _deadline(sent, state, self._standing))
-        if due:
-            self._renew_at = sent + self._third
-        if gone := [lock for lock in before if lock.id not in latest]:
-            return _first_loss(state, gone) or _Loss(gone[0], "expired", gone[0].expires)
-        return None
-
-    def keep(
-        self, done: Callable[[float], bool], on_loss: Callable[[_Loss], None] = lambda loss: None
-    ) -> None:
-        """Runs until every lock is lost, or until `done`, which may sleep that long, says so."""
-        retry_at = None
-        while self._standing:
-            next_change = max(self._renew_at if self._renew else self.deadline, _clock() + 0.05)
-            due = retry_at or min(next_change, _clock() + _CHECK_INTERVAL)
-            # In slices, because a sleep does not count suspend.
-            while not (over := done(max(0, min(due - _clock(), 1)))) and _clock() < due:
-                pass
-            if over:
-                return
-            try:
-                loss, retry_at = self._refresh(), None
-            except MutexError as error:
-                if not retry_at:  # aside, for a full pipe or Ctrl-S must not hold up the retry
-                    remark = f"could not confirm the lock, retrying: {error}"
-                    _in_background(functools.partial(self._log.warn, remark))
-                pause = max(min(self._third / 10, 2), getattr(error, "retry_after", 0))
-                loss, retry_at = None, min(_clock() + pause, self.deadline)
-                if _clock() >= self.deadline:
-                    lock, self._standing = self._standing[0], ()
-                    loss = _Loss(lock, "unconfirmed", lock.expires)
-            if loss:
-                self.loss = self.loss or loss
-                on_loss(loss)
-
-    def release(self) -> tuple[_Lock, ...]:
-        """Gives back whatever is still ours. Returns what stays, because it is reentrant."""
-        if self._request.reentrant:
-            return self.held
-        self.store.timeout = _REPLY_TIMEOUT
-        until = min(self.deadline, _clock() + _RELEASE_PATIENCE)
-        kept, loss = self._locks.release(self.held, until)
-        self.loss = self.loss or loss
-        if kept:
-            self._locks.verify(kept, renewing=False)
-        return kept
 
 
 # ==================================================================================================
@@ -3483,17 +6045,65 @@ _LOST_GRACE = 3.0  # when the lock is already someone else's to take
 _SWEEP_GRACE = 10.0  # for descendants of a signalled program, under a lock that is still good
 
 
+@functools.cache
+def _ignored_signals() -> frozenset[int]:
+    """Those that our caller ignores, as under nohup. Ask before any handler is set."""
+    names = (name for name in signal.Signals if name.name not in ("SIGPIPE", "SIGXFSZ"))
+    return frozenset(name for name in names if signal.getsignal(name) == signal.SIG_IGN)
+
+
 def _stop_signals() -> list[int]:
-    """The signals that ask us to stop, less SIGHUP under nohup."""
+    """The signals that ask us to stop."""
     if sys.platform == "win32":
         return [signal.SIGINT, signal.SIGTERM, signal.SIGBREAK]
-    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, *hangup]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, *{signal.SIGHUP} - _ignored_signals()]
+
+
+def _other_signals() -> list[int]:
+    """Those that would end us too, but that mean to a program whatever it makes of them."""
+    names = (
+        "SIGUSR1",
+        "SIGUSR2",
+        "SIGALRM",
+        "SIGVTALRM",
+        "SIGPROF",
+        "SIGXCPU",
+        "SIGPOLL",
+        "SIGPWR",
+    )
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    numbers += range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1)
+    return [number for number in numbers if number not in _ignored_signals()]
 
 
 def _on_signals(handler: Callable[[int], object]) -> None:
-    for number in _stop_signals():
+    for number in _stop_signals() + _other_signals():
         signal.signal(number, lambda received, frame: handler(received))
+
+
+def _callers_environment() -> dict[str, str]:
+    """As we were given it: in the C locale, Python sets LC_CTYPE for itself."""
+    env = {name: value for name, value in os.environ.items() if name}
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        given = [it for it in file.read().split(b"\0") if it.startswith(b"LC_CTYPE=")]
+        env.pop("LC_CTYPE", None)
+        env.update(("LC_CTYPE", os.fsdecode(it.partition(b"=")[2])) for it in given[:1])
+    return env
+
+
+def _spawn_detached(arguments: Sequence[str], folder: str, script: str, stderr: Any = None) -> Any:
+    """Runs mutex in the background, on none of our pipes: whoever reads those would wait."""
+    import subprocess
+
+    return subprocess.Popen(
+        [sys.executable, script, *arguments],
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=stderr or subprocess.DEVNULL,
+        start_new_session=True,
+        creationflags=0x08000200 if sys.platform == "win32" else 0,  # no window, and its own group
+    )
 
 
 class _Interrupted(BaseException):
@@ -3502,6 +6112,8 @@ class _Interrupted(BaseException):
 
 
 def _has_terminal() -> bool:
+    if sys.platform == "win32":
+        return False
     try:
         os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
     except OSError:
@@ -3551,253 +6163,6 @@ def _send(pid: int, number: int) -> bool:
     return True
 
 
-class _Family:
-    """Some processes, their descendants, and a process group if they have their own."""
-
-    def __init__(self, roots: Iterable[int], group: int | None) -> None:
-        self._known = set(roots)  # remembered, since an orphan no longer shows whose it was
-        self._group = group
-
-    def members(self) -> list[_Process]:
-        """Those that are alive and that we may signal."""
-        children: dict[int, list[_Process]] = {}
-        family = []
-        for process in _processes():
-            if process.pid in self._known or process.group == self._group:
-                family.append(process)
-            else:
-                children.setdefault(process.parent, []).append(process)
-        for process in family:
-            family += children.pop(process.pid, [])
-        self._known = {process.pid for process in family}
-        return [each for each in family if each.pid != os.getpid() and _send(each.pid, 0)]
-
-    def terminate(self, spare: Callable[[_Process], bool] = lambda process: False) -> None:
-        for process in self.members():
-            if not spare(process):
-                _send(process.pid, signal.SIGTERM)
-            _send(process.pid, signal.SIGCONT)
-
-    def kill(self) -> bool:
-        """Says whether anyone was seen."""
-        members = self.members()
-        if self._group:
-            _send(-self._group, signal.SIGKILL)  # reaches even what the look missed
-        for process in members:
-            _send(process.pid, signal.SIGKILL)
-        return bool(members)
-
-
-class _Pipes:
-    """One end of the conversation between mutex and its guard: JSON arrays, one a line."""
-
-    def __init__(self, incoming: int, outgoing: int) -> None:
-        self.incoming, self._outgoing = incoming, outgoing
-        self._partial = b""
-
-    def send(self, *message: object) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            os.write(self._outgoing, json.dumps(message).encode() + b"\n")
-
-    def receive(self) -> list[list[Any]]:
-        data = os.read(self.incoming, 1 << 16)
-        *lines, self._partial = (self._partial + data).split(b"\n")
-        return [json.loads(line) for line in lines] if data else [["gone"]]
-
-
-class _Guard:
-    """The forked process. Its orders are the methods named order_*."""
-
-    def __init__(self, argv: list[str], pipes: _Pipes, tripwire: int, on_terminal: bool) -> None:
-        self._argv, self._pipes, self._tripwire = argv, pipes, tripwire
-        self._on_terminal = on_terminal
-        self._pid = 0
-        self._family = _Family([os.getpid()], None)
-        self._term_at = self._kill_at = self._sweep_until = math.inf
-        self._exited = self._stopping = self._orphaned = self._dismissed = False
-        self._signal = 0  # the latest that was meant for the program
-        self._signalled_group: int | None = None
-        self._first_group = os.getpgrp()
-
-    def run(self) -> None:
-        if not self._on_terminal:
-            os.setpgid(0, 0)
-        alarm, alarm_input = os.pipe()
-        os.set_blocking(alarm_input, False)
-        signal.set_wakeup_fd(alarm_input)
-        # A handler, unlike SIG_IGN, is not passed on to the program.
-        for number in (signal.SIGCHLD, *_stop_signals()):
-            signal.signal(number, lambda *_: None)
-        if sys.platform == "linux":
-            with contextlib.suppress(ImportError):
-                import ctypes
-
-                ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: orphans stay ours
-        while not self._dismissed:
-            sources = [alarm] if self._orphaned else [alarm, self._pipes.incoming]
-            ready = _readable(sources, self._nap())
-            if alarm in ready:
-                os.read(alarm, 4096)
-            if self._pipes.incoming in ready:
-                for order, *arguments in self._pipes.receive():
-                    getattr(self, f"order_{order}")(*arguments)
-            self._enforce(self._reap())
-        self._arm_tripwire(False)
-
-    def _nap(self) -> float:
-        if self._stopping or self._sweep_until < math.inf:
-            return 0.02
-        # In slices, because a sleep does not count suspend.
-        return max(0, min(self._term_at - _clock(), 0.25)) if self._pid else 3600
-
-    def _arm_tripwire(self, armed: bool) -> None:
-        """Has Linux itself kill the program if mutex and the guard die together (pkill -9 -f).
-
-        The program inherits the read end of a pipe that only those two hold open.
-        """
-        if sys.platform == "linux" and self._pid:
-            import fcntl
-
-            fcntl.fcntl(self._tripwire, fcntl.F_SETSIG, signal.SIGKILL)
-            with contextlib.suppress(ProcessLookupError):
-                if armed:
-                    owner = self._pid if self._on_terminal else -self._pid
-                    fcntl.fcntl(self._tripwire, fcntl.F_SETOWN, owner)
-            fcntl.fcntl(self._tripwire, fcntl.F_SETFL, os.O_ASYNC if armed else 0)
-
-    def _spawn(self, env: dict[str, str]) -> int:
-        import errno
-
-        # On a terminal it stays in the caller's group, where Ctrl-C, prompts and pagers work.
-        options: dict[str, Any] = {} if self._on_terminal else {"setpgroup": 0}
-        options["setsigdef"] = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores these
-        try:
-            return os.posix_spawnp(self._argv[0], self._argv, env, **options)
-        except OSError as error:
-            if error.errno != errno.ENOEXEC:
-                raise
-        # A script with no #! line goes to sh, as with execvp.
-        script = ["sh", "-c", 'exec "$0" "$@"', *self._argv]
-        return os.posix_spawn("/bin/sh", script, env, **options)
-
-    def order_start(self, variables: dict[str, str]) -> None:
-        late = _clock() >= self._term_at
-        if late or self._signal:
-            self._exited = True
-            self._pipes.send("exited", -(self._signal or signal.SIGTERM), late)
-            return
-        try:
-            os.set_inheritable(self._tripwire, sys.platform == "linux")
-            self._pid = self._spawn({**os.environ, **variables})
-        except OSError as error:
-            self._exited = True
-            self._pipes.send("failed", error.errno)
-            return
-        self._arm_tripwire(True)
-        os.setpgid(0, 0)
-        self._family = _Family([os.getpid()], None if self._on_terminal else self._pid)
-        self._pipes.send("started", self._pid)
-
-    def order_lease(self, term_at: float, kill_at: float) -> None:
-        if not self._stopping:
-            self._term_at, self._kill_at = term_at, kill_at
-
-    def order_signal(self, number: int, delivered: bool) -> None:
-        """Passes a signal on, unless it was `delivered` to the caller's whole group."""
-        self._signal = number
-        if not self._pid:
-            return
-        self._family.members()  # noted now, while the program still links them
-        if delivered:
-            self._signalled_group = self._first_group
-        elif not self._on_terminal:
-            self._signalled_group = self._pid
-            _send(-self._pid, number)
-        elif not self._exited:
-            _send(self._pid, number)
-
-    def order_sweep(self) -> None:
-        """Stops what the program left. Those that got its signal are already on their way."""
-        self._sweep_until = _clock() + _SWEEP_GRACE
-        if not self._stopping:
-            self._family.terminate(
-                lambda process: (
-                    process.group == self._signalled_group
-                    and not process.ignored >> (self._signal - 1) & 1
-                )
-            )
-
-    def order_stop(self, grace: float) -> None:
-        self._kill_at = min(self._kill_at, _clock() + grace)
-        if not self._stopping and _clock() < self._kill_at:
-            self._family.terminate()
-        self._stopping = True
-
-    def order_gone(self) -> None:
-        self._orphaned = True
-        self.order_stop(_ORPHAN_GRACE)
-
-    def order_dismiss(self) -> None:
-        self._dismissed = True
-
-    def _reap(self) -> bool:
-        """Says whether a child is left."""
-        with contextlib.suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                if child[0] == self._pid and not self._exited:
-                    self._exited = True
-                    self._pipes.send("exited", os.waitstatus_to_exitcode(child[1]), self._stopping)
-            return True
-        return False
-
-    def _enforce(self, has_children: bool) -> None:
-        now = _clock()
-        if self._pid and now >= self._term_at and not self._dismissed:
-            self.order_stop(math.inf)
-        if self._stopping or self._sweep_until < math.inf:
-            if overdue := now >= min(self._kill_at, self._sweep_until):
-                self._family.kill()
-            # A look misses one that forks and exits meanwhile, which the kernel does not.
-            if (not has_children or (overdue and self._exited)) and not self._family.members():
-                self._dismissed = True
-
-
-class _Witness:
-    """Tells a signal sent to our whole process group from one sent to mutex alone.
-
-    On a terminal the program shares that group, and must not get Ctrl-C or `kill %1` twice. The
-    witness is an idle `cat` in the group: it dies of whatever the group is sent.
-    """
-
-    def __init__(self) -> None:
-        self._pid = self._input = 0
-        self._summon()
-
-    def _summon(self) -> None:
-        output, self._input = os.pipe()
-        actions = [(os.POSIX_SPAWN_DUP2, output, standard) for standard in range(3)]
-        with contextlib.suppress(OSError):
-            self._pid = os.posix_spawnp("cat", ["cat"], {}, file_actions=actions)
-        os.close(output)
-
-    def dismiss(self) -> int:
-        """Returns the signal that it died of, or 0."""
-        pid, self._pid = self._pid, 0
-        if not pid:
-            return 0
-        os.close(self._input)
-        _send(pid, signal.SIGCONT)
-        return max(0, -os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-
-    def saw(self, number: int) -> bool:
-        if not self._pid:
-            return number in (signal.SIGINT, signal.SIGQUIT)
-        time.sleep(0.01)  # the kernel signals a group's members one after another
-        seen = self.dismiss() == number
-        self._summon()
-        return seen
-
-
 class _Program:
     """The wrapped program, as mutex sees it."""
 
@@ -3831,98 +6196,410 @@ class _Program:
         pass
 
 
-class _GuardedProgram(_Program):
-    """Make it before any connection or thread, so that the guard inherits none."""
+if sys.platform != "win32":
 
-    def __init__(self, argv: list[str]) -> None:
-        super().__init__(argv)
-        self._on_terminal = _has_terminal()
-        self._pid = 0
-        self._finished = False
-        self._relayed = 0
-        self._relaying = False
-        orders, reports, tripwire = os.pipe(), os.pipe(), os.pipe()
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._guard = os.fork()
-        if not self._guard:
-            try:
-                os.close(orders[1])
-                os.close(reports[0])
-                _Guard(argv, _Pipes(orders[0], reports[1]), tripwire[0], self._on_terminal).run()
-                os._exit(0)
-            finally:
-                os._exit(1)
-        for descriptor in (orders[0], reports[1], tripwire[0]):
-            os.close(descriptor)
-        self._pipes = _Pipes(reports[0], orders[1])
-        self._witness: _Witness | None = None
+    class _Family:
+        """Some processes, their descendants, and a process group if they have their own."""
 
-    def start(self, variables: dict[str, str]) -> None:
-        self._witness = _Witness() if self._on_terminal else None
-        self._pipes.send("start", variables)
+        def __init__(self, roots: Iterable[int], group: int | None) -> None:
+            self._known = set(roots)  # remembered, since an orphan no longer shows whose it was
+            self._group = group
 
-    def limit(self, term_at: float, kill_at: float) -> None:
-        self._pipes.send("lease", term_at, kill_at)
-
-    def relay(self, number: int) -> None:
-        self.signals.append(number)
-        if self._relaying:  # one handler has interrupted another, which will get to it
-            return
-        self._relaying = True
-        while self._relayed < len(self.signals):
-            number = self.signals[self._relayed]
-            self._pipes.send("signal", number, bool(self._witness and self._witness.saw(number)))
-            self._relayed += 1
-        self._relaying = False
-
-    def stop(self) -> None:
-        self._pipes.send("stop", _LOST_GRACE)
-
-    def finished(self, seconds: float) -> bool:
-        deadline = _clock() + seconds
-        while not self._finished and _readable([self._pipes.incoming], deadline - _clock()):
-            for report, *details in self._pipes.receive():
-                if report == "started":
-                    (self._pid,) = details
-                elif report == "failed":
-                    (self.errno,) = details
-                    self._finished = True
-                elif report == "exited":
-                    self.status, self.stopped = details
-                    self._finished = not (self.signals or self.stopped or details[0] < 0)
-                    self._pipes.send("dismiss" if self._finished else "sweep")
+        def members(self) -> list[_Process]:
+            """Those that are alive and that we may signal."""
+            children: dict[int, list[_Process]] = {}
+            family = []
+            for process in _processes():
+                if process.pid in self._known or process.group == self._group:
+                    family.append(process)
                 else:
-                    self._guard_gone()
-        return self._finished
+                    children.setdefault(process.parent, []).append(process)
+            for process in family:
+                family += children.pop(process.pid, [])
+            self._known = {process.pid for process in family}
+            return [each for each in family if each.pid != os.getpid() and _send(each.pid, 0)]
 
-    def _guard_gone(self) -> None:
-        """It leaves when nothing is left to guard. If it was killed instead, we finish its job."""
-        guard, self._guard = self._guard, 0
-        self._finished = True
-        if os.waitpid(guard, 0)[1] or self.status is None:
-            self.status, self.unguarded = self.status or -signal.SIGKILL, True
-            family = _Family([self._pid], None if self._on_terminal else self._pid)
-            while self._pid and family.kill():
-                time.sleep(0.01)
+        def terminate(self, spare: Callable[[_Process], bool] = lambda process: False) -> None:
+            for process in self.members():
+                if not spare(process):
+                    _send(process.pid, signal.SIGTERM)
+                _send(process.pid, signal.SIGCONT)
 
-    def close(self) -> None:
-        if self._witness:
-            self._witness.dismiss()
-        if self._guard:
-            self._pipes.send("dismiss" if self._finished else "gone")
-            _send(self._guard, signal.SIGCONT)
-            os.waitpid(self._guard, 0)
+        def kill(self) -> bool:
+            """Says whether anyone was seen."""
+            members = self.members()
+            if self._group:
+                _send(-self._group, signal.SIGKILL)  # reaches even what the look missed
+            for process in members:
+                _send(process.pid, signal.SIGKILL)
+            return bool(members)
+
+    class _Pipes:
+        """One end of the conversation between mutex and its guard: JSON arrays, one a line."""
+
+        def __init__(self, incoming: int, outgoing: int) -> None:
+            self.incoming, self._outgoing = incoming, outgoing
+            self._partial = b""
+
+        def send(self, *message: object) -> None:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._outgoing, json.dumps(message).encode() + b"\n")
+
+        def receive(self) -> list[list[Any]]:
+            data = os.read(self.incoming, 1 << 16)
+            *lines, self._partial = (self._partial + data).split(b"\n")
+            return [json.loads(line) for line in lines] if data else [["gone"]]
+
+    class _Guard:
+        """The forked process. Its orders are the methods named order_*."""
+
+        def __init__(
+            self, argv: list[str], pipes: _Pipes, tripwires: list[int], on_terminal: bool
+        ) -> None:
+            self._argv, self._pipes, self._tripwires = argv, pipes, tripwires
+            self._on_terminal = on_terminal
+            self._pid = 0
+            self._family = _Family([os.getpid()], None)
+            self._term_at = self._kill_at = self._sweep_until = math.inf
+            self._exited = self._stopping = self._orphaned = self._dismissed = False
+            self._signal = 0  # the latest that was meant for the program
+            self._signalled_group: int | None = None
+            self._first_group = os.getpgrp()
+            self._group = 0  # the program's, where it has one of its own
+            self._env = _callers_environment()
+
+        def run(self) -> None:
+            if not self._on_terminal:
+                os.setpgid(0, 0)
+                self._group = self._found_group()
+            alarm, alarm_input = os.pipe()
+            os.set_blocking(alarm_input, False)
+            signal.set_wakeup_fd(alarm_input)
+            # SIG_IGN is passed on to the program, and a handler is not.
+            for number in _stop_signals() + _other_signals():
+                signal.signal(
+                    number, signal.SIG_IGN if number in _ignored_signals() else lambda *_: None
+                )
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+            if sys.platform == "linux":
+                with contextlib.suppress(ImportError):
+                    import ctypes
+
+                    ctypes.CDLL(None).prctl(
+                        36, 1, 0, 0, 0
+                    )  # PR_SET_CHILD_SUBREAPER: orphans stay ours
+            while not self._dismissed:
+                sources = [alarm] if self._orphaned else [alarm, self._pipes.incoming]
+                ready = _readable(sources, self._nap())
+                if alarm in ready:
+                    os.read(alarm, 4096)
+                if self._pipes.incoming in ready:
+                    for order, *arguments in self._pipes.receive():
+                        getattr(self, f"order_{order}")(*arguments)
+                self._enforce(bool(self._pid) and self._reap())
+            self._arm_tripwires(False)
+            self._reap()
+
+        def _found_group(self) -> int:
+            """A process group that the program can join. As its leader, setsid(1) would fork and
+            return at once. The founder is not reaped until then, which keeps the group in being."""
+            founder = os.fork()
+            if not founder:
+                os.setpgid(0, 0)
+                os._exit(0)
+            with contextlib.suppress(ProcessLookupError):
+                os.setpgid(founder, founder)
+            return founder
+
+        def _nap(self) -> float:
+            if self._stopping or self._sweep_until < math.inf:
+                return 0.02
+            # In slices, because a sleep does not count suspend.
+            return max(0, min(self._term_at - _clock(), 0.25)) if self._pid else 3600
+
+        def _arm_tripwires(self, armed: bool) -> None:
+            """Has Linux kill the program, and its group, if mutex and the guard die together.
+
+            The program inherits the read ends of pipes that only those two hold open.
+            """
+            if sys.platform == "linux" and self._pid:
+                import fcntl
+
+                for tripwire, owner in zip(self._tripwires, (self._pid, -self._group)):
+                    fcntl.fcntl(tripwire, fcntl.F_SETSIG, signal.SIGKILL)
+                    with contextlib.suppress(ProcessLookupError):
+                        fcntl.fcntl(tripwire, fcntl.F_SETOWN, owner if armed else 0)
+                    fcntl.fcntl(tripwire, fcntl.F_SETFL, os.O_ASYNC if armed else 0)
+
+        def _spawn(self, env: dict[str, str]) -> int:
+            import errno
+
+            # On a terminal it stays in the caller's group, where Ctrl-C, prompts and pagers work.
+            options: dict[str, Any] = {} if self._on_terminal else {"setpgroup": self._group}
+            options["setsigdef"] = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores these
+            try:
+                return os.posix_spawnp(self._argv[0], self._argv, env, **options)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+            # A script with no #! line goes to sh, as with execvp.
+            script = ["sh", "-c", 'exec "$0" "$@"', *self._argv]
+            return os.posix_spawn("/bin/sh", script, env, **options)
+
+        def order_start(self, variables: dict[str, str]) -> None:
+            late = _clock() >= self._term_at
+            if late or self._signal:
+                self._exited = True
+                self._pipes.send("exited", -(self._signal or signal.SIGTERM), late)
+                return
+            try:
+                for tripwire in self._tripwires:
+                    os.set_inheritable(tripwire, sys.platform == "linux")
+                in_utf8 = {name: os.fsdecode(value.encode()) for name, value in variables.items()}
+                self._pid = self._spawn({**self._env, **in_utf8})
+            except OSError as error:
+                self._exited = True
+                self._pipes.send("failed", error.errno)
+                return
+            self._arm_tripwires(True)
+            os.setpgid(0, 0)
+            self._family = _Family([os.getpid()], self._group or None)
+            self._pipes.send("started", self._pid, self._group)
+
+        def order_lease(self, term_at: float, kill_at: float) -> None:
+            if not self._stopping:
+                self._term_at, self._kill_at = term_at, kill_at
+
+        def order_signal(self, number: int, delivered: bool) -> None:
+            """Passes a signal on, unless it was `delivered` to the caller's whole group."""
+            reached = self._first_group if delivered else None
+            if number in _stop_signals() or not self._pid:
+                self._signal = number
+                self._family.members()  # noted now, while the program still links them
+                if self._pid and self._group:
+                    reached = self._group
+                    _send(-self._group, number)
+                self._signalled_group = reached or self._signalled_group
+            with contextlib.suppress(ProcessLookupError):
+                if self._pid and not self._exited and os.getpgid(self._pid) != reached:
+                    _send(self._pid, number)
+
+        def order_sweep(self) -> None:
+            """Stops what the program left. Those that got its signal are already on their way."""
+            self._sweep_until = _clock() + _SWEEP_GRACE
+            if not self._stopping:
+                self._family.terminate(
+                    lambda process: (
+                        process.group == self._signalled_group
+                        and not process.ignored >> (self._signal - 1) & 1
+                    )
+                )
+
+        def order_stop(self, grace: float) -> None:
+            self._kill_at = min(self._kill_at, _clock() + grace)
+            if not self._stopping and _clock() < self._kill_at:
+                self._family.terminate()
+            self._stopping = True
+
+        def order_gone(self) -> None:
+            self._orphaned = True
+            self.order_stop(_ORPHAN_GRACE)
+
+        def order_dismiss(self) -> None:
+            self._dismissed = True
+
+        def _reap(self) -> bool:
+            """Says whether a child is left."""
+            with contextlib.suppress(ChildProcessError):
+                while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                    if child[0] == self._pid and not self._exited:
+                        self._exited = True
+                        self._pipes.send(
+                            "exited", os.waitstatus_to_exitcode(child[1]), self._stopping
+                        )
+                return True
+            return False
+
+        def _enforce(self, has_children: bool) -> None:
+            now = _clock()
+            if self._pid and now >= self._term_at and not self._dismissed:
+                self.order_stop(math.inf)
+            if self._stopping or self._sweep_until < math.inf:
+                if overdue := now >= min(self._kill_at, self._sweep_until):
+                    self._family.kill()
+                # A look misses one that forks and exits meanwhile, which the kernel does not.
+                if (not has_children or (overdue and self._exited)) and not self._family.members():
+                    self._dismissed = True
+
+    class _Witness:
+        """Tells a signal sent to our whole process group from one sent to mutex alone.
+
+        On a terminal the program shares that group, and must not get Ctrl-C or `kill %1` twice. The
+        witness is an idle `cat` in the group: it dies of whatever the group is sent.
+        """
+
+        def __init__(self) -> None:
+            self._pid = self._input = 0
+            self._summon()
+
+        def _summon(self) -> None:
+            output, self._input = os.pipe()
+            actions = [(os.POSIX_SPAWN_DUP2, output, standard) for standard in range(3)]
+            with contextlib.suppress(OSError):
+                self._pid = os.posix_spawnp("cat", ["cat"], {}, file_actions=actions)
+            os.close(output)
+
+        def dismiss(self) -> int:
+            """Returns the signal that it died of, or 0."""
+            pid, self._pid = self._pid, 0
+            if not pid:
+                return 0
+            os.close(self._input)
+            _send(pid, signal.SIGCONT)
+            return max(0, -os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+        def saw(self, number: int) -> bool:
+            if not self._pid:
+                return number in (signal.SIGINT, signal.SIGQUIT)
+            time.sleep(0.01)  # the kernel signals a group's members one after another
+            seen = self.dismiss() == number
+            self._summon()
+            return seen
+
+    class _GuardedProgram(_Program):
+        """Make it before any connection or thread, so that the guard inherits none."""
+
+        def __init__(self, argv: list[str]) -> None:
+            super().__init__(argv)
+            self._on_terminal = _has_terminal()
+            self._pid = self._group = 0
+            self._finished = False
+            self._unrelayed: collections.deque[int] = collections.deque()
+            self._relaying = False
+            orders, reports = os.pipe(), os.pipe()
+            tripwires = [os.pipe()[0], os.pipe()[0]]
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._guard = os.fork()
+            if not self._guard:
+                try:
+                    os.close(orders[1])
+                    os.close(reports[0])
+                    _Guard(argv, _Pipes(orders[0], reports[1]), tripwires, self._on_terminal).run()
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            for descriptor in (orders[0], reports[1], *tripwires):
+                os.close(descriptor)
+            self._pipes = _Pipes(reports[0], orders[1])
+            self._witness: _Witness | None = None
+
+        def start(self, variables: dict[str, str]) -> None:
+            self._witness = _Witness() if self._on_terminal else None
+            self._pipes.send("start", variables)
+
+        def limit(self, term_at: float, kill_at: float) -> None:
+            self._pipes.send("lease", term_at, kill_at)
+
+        def relay(self, number: int) -> None:
+            self.signals += [number] if number in _stop_signals() else []
+            self._unrelayed.append(number)
+            if self._relaying:  # one handler has interrupted another, which will get to it
+                return
+            self._relaying = True
+            while self._unrelayed:
+                number = self._unrelayed.popleft()
+                self._pipes.send(
+                    "signal", number, bool(self._witness and self._witness.saw(number))
+                )
+            self._relaying = False
+
+        def stop(self) -> None:
+            self._pipes.send("stop", _LOST_GRACE)
+
+        def finished(self, seconds: float) -> bool:
+            deadline = _clock() + seconds
+            while not self._finished and _readable([self._pipes.incoming], deadline - _clock()):
+                for report, *details in self._pipes.receive():
+                    if report == "started":
+                        self._pid, self._group = details
+                    elif report == "failed":
+                        (self.errno,) = details
+                        self._finished = True
+                    elif report == "exited":
+                        self.status, self.stopped = details
+                        self._finished = not (self.signals or self.stopped or details[0] < 0)
+                        self._pipes.send("dismiss" if self._finished else "sweep")
+                    else:
+                        self._guard_gone()
+            return self._finished
+
+        def _guard_gone(self) -> None:
+            """It leaves when nothing is left to guard. If it was killed, we finish its job."""
+            guard, self._guard = self._guard, 0
+            self._finished = True
+            if os.waitpid(guard, 0)[1] or self.status is None:
+                self.status, self.unguarded = self.status or -signal.SIGKILL, True
+                family = _Family([self._pid], self._group or None)
+                while self._pid and family.kill():
+                    time.sleep(0.01)
+
+        def close(self) -> None:
+            if self._witness:
+                self._witness.dismiss()
+            if self._guard:
+                self._pipes.send("dismiss" if self._finished else "gone")
+                _send(self._guard, signal.SIGCONT)
+                os.waitpid(self._guard, 0)
 
 
-class _PlainProgram(_Program):
-    """For Windows, which has no fork: a timer stops the program, and only the program."""
+class _Job:
+    """A Windows job object. We join it ourselves, so all that we start is in it from birth, and
+    Windows ends it all if we die."""
+
+    def __init__(self) -> None:
+        import ctypes
+
+        self._kernel = vars(ctypes)["WinDLL"]("kernel32")
+        self._handle = self._kernel.CreateJobObjectW(None, None)
+        joined = self._kernel.AssignProcessToJobObject(self._handle, ctypes.c_void_p(-1))
+        if not (joined and self.kill_on_close(True)):
+            raise MutexError("cannot put the program in a job object, so it could outlive its lock")
+
+    def kill_on_close(self, enabled: bool) -> bool:
+        import struct
+
+        # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, all zero but for LimitFlags.
+        limits = struct.pack("16xI", 0x2000 * enabled).ljust(
+            144 if sys.maxsize > 2**32 else 112, b"\0"
+        )
+        return bool(self._kernel.SetInformationJobObject(self._handle, 9, limits, len(limits)))
+
+    def others(self) -> set[int]:
+        import ctypes
+        import struct
+
+        listing = ctypes.create_string_buffer(1 << 16)  # JOBOBJECT_BASIC_PROCESS_ID_LIST
+        self._kernel.QueryInformationJobObject(self._handle, 3, listing, len(listing), None)
+        (count,) = struct.unpack_from("4xI", listing)
+        return set(struct.unpack_from(f"8x{count}P", listing)) - {os.getpid()}
+
+    def kill(self, pid: int) -> None:
+        import ctypes
+
+        process, ours = self._kernel.OpenProcess(0x401, False, pid), ctypes.c_int()  # query, end
+        self._kernel.IsProcessInJob(
+            process, self._handle, ctypes.byref(ours)
+        )  # ids are soon reused
+        if process and ours:
+            self._kernel.TerminateProcess(process, 1)
+        self._kernel.CloseHandle(process)
+
+
+class _WindowsProgram(_Program):
+    """There is no fork and no SIGTERM, so a thread is the guard, and stopping is killing."""
 
     def __init__(self, argv: list[str]) -> None:
-        import subprocess
-        import threading
-
         super().__init__(argv)
-        self._process: subprocess.Popen[bytes] | None = None
         self._stop_at = math.inf
         self._ended = threading.Event()
 
@@ -3930,27 +6607,32 @@ class _PlainProgram(_Program):
         import shutil
         import subprocess
 
-        argv = [shutil.which(self.argv[0]) or self.argv[0], *self.argv[1:]]
+        argv, job = [shutil.which(self.argv[0]) or self.argv[0], *self.argv[1:]], _Job()
+        self.stopped = _clock() >= self._stop_at
         try:
-            if _clock() < self._stop_at:
-                self._process = subprocess.Popen(argv, env={**os.environ, **variables})
+            if not self.stopped:
+                process = subprocess.Popen(argv, env={**os.environ, **variables})
+                _in_background(lambda: self._guard(process.poll, job))
+                return
         except OSError as error:
             self.errno = error.errno or 0
-        _in_background(self._watch)
+        self._ended.set()
 
-    def _watch(self) -> None:
-        while self._process and self._process.poll() is None:
-            if _clock() >= self._stop_at:
-                self.stopped = True
-                self._process.kill()
+    def _guard(self, poll: Callable[[], int | None], job: _Job) -> None:
+        while poll() is None and _clock() < self._stop_at:
             time.sleep(0.01)
-        self.stopped |= not self._process and not self.errno
-        self.status = self._process.returncode if self._process else None
+        self.stopped, grace_ends = poll() is None, _clock() + _SWEEP_GRACE
+        while (self.stopped or self.signals) and (others := job.others()):
+            for pid in others if _clock() >= min(self._stop_at, grace_ends) else ():
+                job.kill(pid)
+            time.sleep(0.01)
+        job.kill_on_close(False)  # what a normal exit leaves is left alone
+        self.status = poll()
         self._ended.set()
 
     def limit(self, term_at: float, kill_at: float) -> None:
         if _clock() < self._stop_at:
-            self._stop_at = kill_at
+            self._stop_at = term_at
 
     def relay(self, number: int) -> None:
         self.signals.append(number)  # the console has already sent it to the program
@@ -3961,33 +6643,47 @@ class _PlainProgram(_Program):
     def finished(self, seconds: float) -> bool:
         return self._ended.wait(seconds)
 
-    def close(self) -> None:
-        if self._process:
-            self._process.kill()
+
+def _program_variables(
+    locks: Sequence[_Lock], parents: Iterable[tuple[str, int]]
+) -> dict[str, str]:
+    return {
+        "MUTEX_LOCK_ID": "\n".join(_ids_of(locks)),
+        "MUTEX_FENCING_TOKEN": str(_fencing_token(locks)),
+        _HELD_VARIABLE: _held_variable(dict.fromkeys([*parents, *map(_pin_of, locks)])),
+    }
+
+
+def _new_program(argv: list[str]) -> _Program:
+    if sys.platform == "win32":
+        program: _Program = _WindowsProgram(argv)
+    else:
+        program = _GuardedProgram(argv)
+    return program
 
 
 def _run_under(
-    keeper: _Keeper, program: _Program, lease: float | None, on_loss: Callable[[_Loss], None]
+    keeper: _Keeper,
+    program: _Program,
+    lease: float | None,
+    ends_at: float,
+    on_loss: Callable[[_Loss], None],
 ) -> None:
-    """Runs the program to its end. Given no `lease`, it carries on when the lock is lost."""
+    """Runs the program to its end, or until `ends_at`. Given no `lease`, it carries on when the
+    lock is lost."""
     announced = 0.0
 
     def done(seconds: float) -> bool:
         nonlocal announced
-        if lease and keeper.deadline != announced:
+        if keeper.deadline != announced:
             announced = keeper.deadline
-            program.limit(*_stop_times(announced, lease))
+            term_at, kill_at = _stop_times(announced, lease) if lease else (math.inf, math.inf)
+            program.limit(min(term_at, ends_at), min(kill_at, ends_at + _SWEEP_GRACE))
         return program.finished(seconds)
 
-    def lost(loss: _Loss) -> None:
-        if lease:
-            program.stop()
-        on_loss(loss)
-
     done(0)
-    ids, token = "\n".join(_ids_of(keeper.held)), _fencing_token(keeper.held)
-    program.start({"MUTEX_LOCK_ID": ids, "MUTEX_FENCING_TOKEN": str(token)})
-    keeper.keep(done, lost)
+    program.start(_program_variables(keeper.held, _parent_pins()))
+    keeper.keep(done, on_loss, program.stop if lease else lambda: None)
     while not program.finished(1):
         pass
 
@@ -3998,7 +6694,8 @@ def _run_under(
 
 # Control characters, line separators, and the marks that reorder text.
 _UNPRINTABLE = "[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]"
-_COLOURS = {"held": "33", "expired": "2", "ok": "32", "failed": "31"}
+_COLOURS = {"held": "33", "expired": "2", "ok": "32", "failed": "31", "warning": "33"}
+_MAX_MESSAGE = 20_000
 
 
 def _printable(text: str) -> str:
@@ -4008,10 +6705,27 @@ def _printable(text: str) -> str:
 
 def _without_secrets(text: str) -> str:
     """For a connection string that was typed in the wrong place, and would be quoted back."""
-    return re.sub(r"(://[^\s:/@]*:)(?!PASSWORD@)\S*(?=@)|(password=)\S+", r"\1\2***", text)
+
+    def masked(match: re.Match[str]) -> str:
+        login, at, rest = match[0].rpartition("@")
+        start = re.search("://[^:/@]*:", login)
+        secret = start and login[start.end() :] not in ("PASSWORD", "TOKEN")
+        word = f"{login[: start.end()]}***{at}{rest}" if start and secret else match[0]
+        return re.sub("(password=).+", r"\1***", word)
+
+    return re.sub(r"\S+", masked, text)
 
 
 def _explanation(error: Exception) -> str:
+    if isinstance(error, _InDoubt):
+        request = error.request
+        locks = [_Lock(each, request.owner, "", 0, 0) for each in request.ids[: request.need]]
+        lasts = f"for {_span(request.lease)}" if request.lease else "until it is unlocked"
+        return (
+            f"{error}. The request may still take effect, and would then hold {_wanted(request)} "
+            f"{lasts}. If `mutex status` shows it held from {request.host} by pid "
+            f"{request.caller.pid}, free it: {_unlock_command(locks, error.store)}"
+        )
     ours = isinstance(error, MutexError)
     return str(error) if ours else f"unexpected {type(error).__name__}: {_cause(error)}"
 
@@ -4056,6 +6770,20 @@ def _who(party: _Lock | _Waiter) -> str:
     )
 
 
+def _caller_text(caller: _Caller) -> str:
+    user, pid, program = caller
+    return ", ".join(filter(None, (user, program, f"pid {pid}" if pid else "")))
+
+
+def _ago(instant: int, now: int) -> str:
+    return _span(max(0, now - instant) // 1000)
+
+
+def _freeze_text(freeze: _Freeze) -> str:
+    until = _timestamp(freeze.expires) if freeze.expires < _NEVER else "further notice"
+    return f"frozen by {freeze.by} ({freeze.reason}), until {until}"
+
+
 def _time_left(lock: _Lock, now: int) -> str:
     if lock.expires >= _NEVER:
         return "never expires"
@@ -4064,43 +6792,84 @@ def _time_left(lock: _Lock, now: int) -> str:
 
 
 def _blocker(claim: _Claim) -> _Lock | None:
-    return min(
-        _holders(claim.state), key=lambda lock: claim.request.ids.index(lock.id), default=None
-    )
+    blockers = _blockers(claim.state, claim.request.shared)
+    return min(blockers, key=lambda lock: claim.request.ids.index(lock.id), default=None)
+
+
+def _refusal_kind(claim: _Claim) -> str:
+    if _rival_of(claim.state, claim.request):
+        return "superseded"
+    return "frozen" if _frozen_until(claim.state, claim.request) else "held"
 
 
 def _obstacle(claim: _Claim) -> str:
     holder = _blocker(claim)
+    if rival := _rival_of(claim.state, claim.request):
+        who = _who(_Lock("", rival.owner, "", 0, 0, host=rival.host))
+        return f"superseded by {who}, with {rival.rank}" + (
+            f"; see {rival.url}" if rival.url else ""
+        )
+    if freeze := _frozen_until(claim.state, claim.request):
+        return f"'{freeze.pattern}' is {_freeze_text(freeze)}"
     if holder is None:
         return "promised to a waiter who came first"
-    return f"{f'{_names([holder.id])} is ' if claim.request.ids[1:] else ''}held by {_who(holder)}"
+    others = sum(lock.id == holder.id for lock in _holders(claim.state)) - 1
+    return (
+        (f"{_names([holder.id])} is " if claim.request.ids[1:] else "")
+        + f"held by {_who(holder)}"
+        + (f" and {others} more, shared" if others else ", shared" * holder.shared)
+        + ", who has been told to stop" * bool(holder.ending)
+    )
 
 
-def _reentry_hint(claim: _Claim, option: str) -> str:
-    request = claim.request
-    ours = request.owner and any(lock.owner == request.owner for lock in _holders(claim.state))
-    return f". That owner is you: {option} lets an owner back in" if ours and request.need else ""
+def _reentry_hint(claim: _Claim, spell: Callable[[str], str]) -> str:
+    request, holders = claim.request, _blockers(claim.state, claim.request.shared)
+    if parent := next((lock for lock in holders if lock.pin in request.parents), None):
+        fix = (
+            f"; {spell('inherit')} runs straight through"
+            if request.need and not parent.shared
+            else ""
+        )
+        return f". That is its own parent, which keeps the lock until this ends{fix}"
+    ours = [lock for lock in holders if request.owner and lock.owner == request.owner]
+    if ours and request.reentrant and not ours[0].token:
+        return (
+            ". Another tool took that lock and would release it under you, so it cannot be entered"
+        )
+    hinted = ours and request.need and not request.reentrant and not ours[0].shared
+    return f". That owner is you: {spell('reentrant')} lets an owner back in" if hinted else ""
 
 
-def _waiting_text(claim: _Claim, reentrant_option: str = "--reentrant") -> str:
-    queued = any(waiter.attempt == claim.request.attempt for waiter in _live_waiters(claim.state))
-    place = f", place {_place(claim.state, claim.request)} in the queue" if queued else ""
-    hint = _reentry_hint(claim, reentrant_option)
+def _waiting_text(claim: _Claim, spell: Callable[[str], str]) -> str:
+    ahead, place = _ahead(claim.state, claim.request), ""
+    if any(waiter.attempt == claim.request.attempt for waiter in _live_waiters(claim.state)):
+        place = f"place {ahead + 1}" if ahead < _MAX_COUNTED else f"beyond place {_MAX_COUNTED}"
+        place = f", {place} in the queue"
+    hint = _reentry_hint(claim, spell)
     return f"Waiting for {_wanted(claim.request)}{place}: {_obstacle(claim)}{hint}"
 
 
-def _not_acquired_text(
-    claim: _Claim, store: _Store, wait_option: str, reentrant_option: str
-) -> str:
+def _not_acquired_text(claim: _Claim, store: _Store, spell: Callable[[str], str]) -> str:
     after = f" after {_span(claim.waited)}" if claim.waited else ""
     verb = "could not get" if claim.request.need else "gave up waiting for"
-    text = f"{verb} {_wanted(claim.request)}{after}: {_obstacle(claim)}"
+    text, now = f"{verb} {_wanted(claim.request)}{after}: {_obstacle(claim)}", claim.state.now
+    if _refusal_kind(claim) != "held":
+        return text
     if holder := _blocker(claim):
-        text += f"; it {_time_left(holder, claim.state.now)}"
+        text += f"; it {_time_left(holder, now)}"
         text += f"; see {holder.url}" if holder.url else ""
-        if holder.expires >= _NEVER:
+        if _activity(holder, now) == "silent":
+            silence = _ago(holder.renewed or holder.created, now)
+            text += f". It has been silent for {silence}; if it is dead, run: "
+            text += _break_command(holder, store)
+        elif holder.expires >= _NEVER and not holder.ending:
             text += f". If it was left behind, release it: {_unlock_command([holder], store)}"
-    return f"{text}{_reentry_hint(claim, reentrant_option)}. To wait longer, use {wait_option}"
+    return f"{text}{_reentry_hint(claim, spell)}. To wait longer, use {spell('max_wait')}"
+
+
+def _break_command(lock: _Lock, store: _Store) -> str:
+    words = ["mutex break", _shell_word(lock.id), lock.token and f"--token {lock.token}"]
+    return " ".join(str(word) for word in [*words, store.option, "-r WHY"] if word)
 
 
 def _owner_argument(owner: str) -> str:
@@ -4110,27 +6879,49 @@ def _owner_argument(owner: str) -> str:
 def _acquired_text(claim: _Claim) -> str:
     after = f" after {_span(claim.waited)}" if claim.waited else ""
     lock = claim.locks[0]
+    verb = "Inherited" if len(claim.inherited) == len(claim.locks) else "Acquired"
     return (
-        f"Acquired {_names(_ids_of(claim.locks))}{after} "
-        f"(token {lock.token}, {_time_left(lock, claim.state.now)})"
+        f"{verb} {_names(_ids_of(claim.locks))}{after} "
+        f"({'shared, ' * lock.shared}token {lock.token}, {_time_left(lock, claim.state.now)})"
     )
 
 
 def _loss_text(loss: _Loss) -> str:
+    cause, when = loss.cause, _timestamp(loss.when)
+    by = f" by {cause.by}" + (f" ({cause.reason})" if cause.reason else "") if cause else ""
+    by_hand = (
+        f"it was broken{by}" if cause and cause.how == "broken" else f"it was unlocked by hand{by}"
+    )
     what = {
-        "expired": "it expired at",
-        "superseded": "someone else took it at",
-        "not-found": "it had been unlocked by hand by",
-        "unconfirmed": "it could not be renewed, and its lease ends at",
+        "expired": f"it expired at {when}",
+        "stopping": by_hand,
+        "superseded": f"{f'{by_hand}, and ' if cause else ''}someone else took it at {when}",
+        "not-found": by_hand if cause else f"it had been unlocked by hand by {when}",
+        "forgotten": "the store has no record of it, as after a failover, a restore or a deletion",
+        "unconfirmed": f"it could not be renewed, and its lease ends at {when}",
     }[loss.fate]
-    return f"lost the lock '{loss.lock.id}': {what} {_timestamp(loss.when)}"
+    return f"lost the lock '{loss.lock.id}': {what}"
+
+
+def _pending_text(pending: Sequence[_Lock], now: int) -> str:
+    """What a break is waiting for."""
+    lock = max(pending, key=lambda lock: lock.expires)
+    who = _who(lock) + (f" and {len(pending) - 1} more" if pending[1:] else "")
+    end = f"its lease to end at {_timestamp(lock.expires)}"
+    if lock.work is None:
+        endless = "it cannot be told to stop and never expires, so only --now frees it"
+        return f"{who}: {f'it takes {end}' if lock.expires < _NEVER else endless}"
+    answer = "its program to stop" if _has_program(lock) else "its job or block to let go"
+    return f"{who}: it takes {answer}" + (f", or else {end}" if lock.expires < _NEVER else "")
 
 
 def _cannot_run_text(name: str, errno: int) -> str:
     import shutil
 
     hint = ""
-    if shutil.which(name):
+    if sys.platform == "win32":
+        hint = "; for a script, name its interpreter first" if os.path.isfile(name) else ""
+    elif shutil.which(name):
         hint = "; does its #! line name a missing interpreter, or end in a Windows line break?"
     elif os.path.isfile(name):
         hint = f"; make it executable: chmod +x {name}" if "/" in name else f"; write ./{name}"
@@ -4156,8 +6947,21 @@ def _stranded_text(locks: Sequence[_Lock], store: _Store, why: object) -> str:
     )
 
 
+def _running(lock: _Lock) -> str:
+    return _who(lock) + (f" [{text}]" if (text := _caller_text(lock.caller)) else "")
+
+
+def _forced_text(outcome: _Outcome) -> str:
+    why = (
+        f"did not stop within {_UNLOCK_GRACE}s"
+        if outcome.outcome == "unlocked"
+        else "was not waited for"
+    )
+    return f"{_running(outcome.forced[0])} {why}, and may still be running beside the next holder"
+
+
 def _outcome_text(outcome: _Outcome, request: _Request, verb: str) -> str:
-    """`verb` is unlock or renew."""
+    """`verb` is unlock, renew or break."""
     if not outcome.locks and request.need < len(request.ids):
         return f"None of {_names(request.ids)} is yours, so there is nothing to {verb}"
     if not outcome.locks:
@@ -4166,7 +6970,11 @@ def _outcome_text(outcome: _Outcome, request: _Request, verb: str) -> str:
     left = _time_left(lock, outcome.now)
     renewed = "Renewed" if outcome.extended else "Kept the longer lease on"
     return {
-        "unlocked": f"Unlocked {names}",
+        "unlocked": f"Unlocked {names}"
+        + "".join(f"; stopped the program of {_running(it)}" for it in outcome.stopped[:1]),
+        "broken": f"Broke {names}, which was held by {_running(lock)}",
+        "pending": f"{names} is still held by {_pending_text(outcome.locks, outcome.now)}",
+        "stopping": f"{names} is being stopped, and cannot be renewed",
         "renewed": f"{renewed} {names}: {left}",
         "expired": f"{names} {left} and cannot be renewed; lock it again",
         "superseded": f"{names} is now another acquisition, held by {_who(lock)}; left alone",
@@ -4175,64 +6983,229 @@ def _outcome_text(outcome: _Outcome, request: _Request, verb: str) -> str:
     }[outcome.outcome]
 
 
+# Keys may be added to what follows, and never changed.
+
+
+def _instant_json(instant: int | None) -> str | None:
+    return None if instant is None or instant >= _NEVER else _timestamp(instant)
+
+
+def _record_json(lock: _Lock | None, now: int) -> dict[str, Any] | None:
+    if lock is None:
+        return None
+    return {
+        "id": lock.id,
+        "reason": lock.reason,
+        "owner": lock.owner,
+        "createdAt": _timestamp(lock.created),
+        "expiresAt": _instant_json(lock.expires),
+        "expired": lock.expires <= now,
+        "token": lock.token,
+        "host": lock.host,
+        "url": lock.url,
+        **_caller_json(lock.caller),
+        "renewedAt": _instant_json(lock.renewed or (None if lock.work is None else lock.created)),
+        "shared": lock.shared,
+        "activity": _activity(lock, now) if lock.expires > now else None,
+        "brokenBy": lock.ending.by if lock.ending else None,
+        "brokenReason": lock.ending.reason if lock.ending else None,
+    }
+
+
+def _caller_json(caller: _Caller) -> dict[str, Any]:
+    return {"user": caller.user, "pid": caller.pid, "program": caller.program}
+
+
 def _waiter_json(waiter: _Waiter) -> dict[str, Any]:
-    details = {name: getattr(waiter, name) for name in ("owner", "reason", "host", "url")}
-    return {**details, "since": _timestamp(waiter.since)}
+    names = ("owner", "reason", "host", "url", "shared", "priority")
+    return {
+        **{name: getattr(waiter, name) for name in names},
+        **_caller_json(waiter.caller),
+        "since": _timestamp(waiter.since),
+    }
+
+
+def _freeze_json(freeze: _Freeze) -> dict[str, Any]:
+    return {
+        "pattern": freeze.pattern,
+        "reason": freeze.reason,
+        "by": freeze.by,
+        "allow": list(freeze.allow),
+        "createdAt": _timestamp(freeze.created),
+        "expiresAt": _instant_json(freeze.expires),
+        "thawedAt": _timestamp(freeze.expires) if freeze.thawed_by else None,
+        "thawedBy": freeze.thawed_by,
+    }
+
+
+def _ending_of(entry: _Entry) -> str | None:
+    return entry.cause.how if entry.ending and entry.cause else entry.ending
 
 
 def _entry_json(entry: _Entry) -> dict[str, Any]:
-    names = ("id", "token", "owner", "reason", "host", "url")
+    names = ("id", "token", "owner", "reason", "host", "url", "shared")
+    cause = entry.cause if entry.ending else None
     return {
         **{name: getattr(entry, name) for name in names},
+        **_caller_json(entry.caller),
         "createdAt": _timestamp(entry.created),
-        "endedAt": _timestamp(entry.ended) if entry.ended else None,
-        "ending": entry.ending,
+        "endedAt": _instant_json(entry.ended),
+        "ending": _ending_of(entry),
+        "endedBy": cause.by if cause else None,
+        "endedReason": (cause.reason or None) if cause else None,
         "waitedSeconds": entry.waited / 1000,
     }
 
 
+def _status_json(state: _State, token: int | None = None) -> dict[str, Any]:
+    holders = [lock for lock in state.holding(state.ids[0]) if lock.expires > state.now]
+    asked = [lock for lock in holders if lock.token == token and not lock.ending]
+    return {
+        "id": state.ids[0],
+        "held": bool(holders if token is None else asked),
+        "lock": _record_json(asked[0] if token and asked else state.lock(state.ids[0]), state.now),
+        "holders": [_record_json(lock, state.now) for lock in holders],
+        "waiters": [_waiter_json(waiter) for waiter in _in_line(state)],
+        "freezes": [_freeze_json(freeze) for freeze in state.freezes],
+        "slots": list(state.slots),
+    }
+
+
+def _queues(state: _State) -> dict[str, list[_Waiter]]:
+    queues = collections.defaultdict(list)
+    for waiter in _in_line(state):
+        for lock_id in waiter.wants[0] if waiter.wants else waiter.ids:
+            queues[lock_id].append(waiter)
+    return queues
+
+
+def _list_json(state: _State, owner: str | None) -> dict[str, Any]:
+    queues, listed = _queues(state), set(_ids_of(state.locks))
+    records = [
+        {**(_record_json(lock, state.now) or {}), "waiting": len(queues[lock.id])}
+        for lock in state.locks
+    ]
+    free = [] if owner else [lock_id for lock_id in state.ids if lock_id not in listed]
+    return {
+        "owner": owner,
+        "count": len(records),
+        "locks": records,
+        "queues": [{"id": lock_id, "waiting": len(queues[lock_id])} for lock_id in free],
+        "freezes": [_freeze_json(freeze) for freeze in state.freezes],
+    }
+
+
+def _refusal_json(claim: _Claim) -> dict[str, Any]:
+    holder = _record_json(_blocker(claim), claim.state.now)
+    freeze, rival = _frozen_until(claim.state, claim.request), _rival_of(claim.state, claim.request)
+    superseder = rival and {"owner": rival.owner, "host": rival.host, "url": rival.url}
+    return {
+        "id": holder["id"] if holder else claim.request.ids[0],
+        "outcome": _refusal_kind(claim),
+        "holder": holder,
+        "freeze": freeze and _freeze_json(freeze),
+        "supersededBy": rival and {**(superseder or {}), "supersede": rival.rank},
+    }
+
+
+def _activity_text(lock: _Lock, now: int) -> str | None:
+    renewed = f"renewed {_ago(lock.renewed or lock.created, now)} ago"
+    return {
+        "live": f"live, {renewed}",
+        "silent": f"silent, last {renewed}",
+        "idle": "nothing runs under it",
+        "stopping": f"told to stop: {_stop_reason(lock.ending) if lock.ending else lock.reason}",
+    }.get(_activity(lock, now) or "")
+
+
 def _status_rows(state: _State) -> list[list[str]]:
-    lock = state.lock(state.ids[0])
+    lock, now = state.lock(state.ids[0]), state.now
     rows = [["id:", state.ids[0]], ["state:", "not held"]]
     if lock:
-        rows[1][1] = "held" if lock.expires > state.now else "expired"
-        age = _span(max(0, state.now - lock.created) / 1000)
-        expiry = f"{_timestamp(lock.expires)} ({_time_left(lock, state.now)})"
+        rows[1][1] = "held" if lock.expires > now else "expired"
+    if lock and lock.shared:
+        for number, it in enumerate((it for it in state.holding(lock.id) if it.expires > now), 1):
+            facts = (f"token {it.token}", _time_left(it, now), _activity_text(it, now), it.url)
+            rows.append([f"reader {number}:", ", ".join([_running(it), *filter(None, facts)])])
+    elif lock:
+        expiry = f"{_timestamp(lock.expires)} ({_time_left(lock, now)})"
         details = {
             "owner:": lock.owner or "-",
             "reason:": lock.reason or "-",
-            "created:": f"{_timestamp(lock.created)} ({age} ago)",
+            "created:": f"{_timestamp(lock.created)} ({_ago(lock.created, now)} ago)",
             "expires:": expiry if lock.expires < _NEVER else "never",
+            "holder:": lock.expires > now and _activity_text(lock, now),
             "token:": lock.token,
             "host:": lock.host,
+            "taken by:": _caller_text(lock.caller),
             "run:": lock.url,
         }
         rows += [[name, str(value)] for name, value in details.items() if value]
-    for place, waiter in enumerate(_live_waiters(state), 1):
-        since = _span(max(0, state.now - waiter.since) / 1000)
-        rows.append([f"waiter {place}:", f"{_who(waiter)}, for {since} {waiter.url or ''}"])
+    for place, waiter in enumerate(_in_line(state), 1):
+        notes = ", shared" * waiter.shared + f", priority {waiter.priority}" * bool(waiter.priority)
+        since = f"for {_ago(waiter.since, now)}{notes} {waiter.url or ''}"
+        rows.append([f"waiter {place}:", f"{_who(waiter)}, {since}"])
+    rows += [["freeze:", _freeze_line(freeze)] for freeze in state.freezes]
+    if state.slots:
+        rows.append(["slots:", f"{', '.join(state.slots)} (held, but other locks than this one)"])
     return rows
 
 
-def _lock_rows(state: _State) -> list[list[str]]:
-    return [["ID", "STATE", "OWNER", "EXPIRES", "REASON"]] + [
-        [
+def _freeze_line(freeze: _Freeze) -> str:
+    allowed = f", except for {_names(freeze.allow)}" if freeze.allow else ""
+    if not freeze.thawed_by:
+        return f"'{freeze.pattern}' {_freeze_text(freeze)}{allowed}"
+    return f"'{freeze.pattern}' {_freeze_text(freeze)}{allowed}, when {freeze.thawed_by} thawed it"
+
+
+def _frozen_text(freezes: Sequence[_Freeze]) -> str:
+    replaced = "".join(f". It replaces the freeze by {it.by} ({it.reason})" for it in freezes[1:])
+    return f"{_freeze_line(freezes[0])}. Holders may finish{replaced}"
+
+
+def _thawed_text(pattern: str, thawed: Sequence[_Freeze], left: Sequence[_Freeze]) -> str:
+    text = f"Thawed '{pattern}'" if thawed else f"There is no freeze of '{pattern}' as such"
+    return text + "".join(f". Still in force: {_freeze_line(freeze)}" for freeze in left)
+
+
+def _lock_rows(state: _State, free: Iterable[str] = ()) -> list[list[str]]:
+    queues, now = _queues(state), state.now
+
+    def row(lock: _Lock) -> list[str]:
+        activity, live = _activity(lock, now), lock.expires > now
+        held = "shared" if lock.shared else "held"
+        holder = "@".join(filter(None, (lock.caller.user, lock.host)))
+        return [
             lock.id,
-            "held" if lock.expires > state.now else "expired",
+            (activity if activity in ("silent", "stopping") else held) if live else "expired",
             lock.owner or "-",
+            " ".join(filter(None, (holder, lock.caller.program))) or "-",
+            _ago(lock.created, now) if live else "-",
+            f"{_ago(lock.renewed, now)} ago" if lock.renewed else "-",
             _timestamp(lock.expires) if lock.expires < _NEVER else "never",
-            lock.reason,
+            str(len(queues[lock.id])),
+            lock.reason or "-",
+            lock.url or "",
         ]
-        for lock in state.locks
-    ]
+
+    rows = [row(lock) for lock in state.locks]
+    rows += [[each, "free", *"-----", str(len(queues[each])), "-", ""] for each in free]
+    heading = ["ID", "STATE", "OWNER", "HOLDER", "HELD", "RENEWED", "EXPIRES", "WAITING"]
+    return [[*heading, "REASON", "RUN"], *sorted(rows, key=lambda row: row[0])]
 
 
 def _history_rows(entries: Iterable[_Entry]) -> list[list[str]]:
-    endings = {None: "held", "unlocked": "unlocked by hand"}
+    def ending(entry: _Entry) -> str:
+        if entry.ending and entry.cause and entry.cause.how == "broken":
+            return _stop_reason(entry.cause)
+        if _ending_of(entry) == "unlocked":
+            return "unlocked by hand" + (f" ({entry.cause.by})" if entry.cause else "")
+        return entry.ending or "held"
+
     return [["ID", "ENDING", "TAKEN", "WAITED", "HELD", "TOKEN", "OWNER", "REASON", "RUN"]] + [
         [
             entry.id,
-            endings.get(entry.ending, entry.ending or ""),
+            ending(entry),
             _timestamp(entry.created),
             _span(entry.waited / 1000),
             _span(max(0, entry.ended - entry.created) / 1000) if entry.ended else "-",
@@ -4259,7 +7232,7 @@ def _health_rows(health: dict[str, Any]) -> list[list[str]]:
         ["protocol:", beside_ours("protocolVersion", _PROTOCOL)],
         ["uptime:", _span(health["uptimeSeconds"])],
         ["address:", health["bindAddress"]],
-        ["log:", health["logPath"]],
+        ["log:", health["logPath"] or "none"],
         ["store:", health.get("store", "unknown")],
         ["pool:", f"{'healthy' if pool['healthy'] else 'cannot reach the store'} ({counts})"],
     ]
@@ -4285,14 +7258,56 @@ def _table(rows: Sequence[Sequence[str]], colour: bool) -> Iterator[str]:
         yield "  ".join(padded).rstrip()
 
 
+def _json_text(value: object, indent: int | None = 2) -> str:
+    return json.dumps(value, indent=indent).replace("##[", r"##\u005b")
+
+
+def _web_link(url: str | None) -> str | None:
+    """A stored address, if it is safe to make a link of."""
+    return url if re.fullmatch(r"https?://[\w./:%#?=&~+-]+", url or "", re.ASCII) else None
+
+
 def _defused(text: str) -> str:
     """Text in which GitHub's runner will find no workflow command."""
-    return re.sub(r"(?m)^(\s*)::", r"\1\\::", text).replace("##[", r"##\[")
+    return re.sub(r"(?m)^([^\S\n]*)::", r"\1\\::", text).replace("##[", r"##\[")
+
+
+class _Backlog:
+    """Writes remarks from a thread, so that a full pipe or Ctrl-S holds up no lock and no lease."""
+
+    def __init__(self) -> None:
+        self._texts: collections.deque[str] = collections.deque()
+        self._changed = threading.Condition()
+        self._writer: object = None
+
+    def add(self, text: str) -> None:
+        with self._changed:
+            stuck = len(self._texts)
+            self._texts.extend([text] if stuck < 1000 else [])
+            self._writer = self._writer or _in_background(self._write)
+            self._changed.notify_all()
+        self.drain(0 if stuck else 0.2)
+
+    def drain(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._texts, seconds)
+
+    def _write(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._texts)
+            with contextlib.suppress(OSError, ValueError):  # a remark is never worth a lock
+                sys.stderr.write(self._texts[0])
+                sys.stderr.flush()
+            with self._changed:
+                self._texts.popleft()
+                self._changed.notify_all()
 
 
 class _Console(_Log):
-    def __init__(self, quiet: bool = False, verbose: bool = False) -> None:
-        self.quiet, self.verbose = quiet, verbose and not quiet
+    def __init__(self) -> None:
+        self.quiet = self.verbose = False
+        self.backlog = _Backlog()
         self._progress = ""
         self._line_open = False
 
@@ -4301,18 +7316,22 @@ class _Console(_Log):
             return
         if self._line_open:
             self._line_open = False
-            self.write(sys.stderr, "\r\x1b[K")
+            self.backlog.add("\r\x1b[K")
+        text = _defused(text) if os.environ.get("GITHUB_ACTIONS") else text
+        if stream is sys.stderr:
+            self.backlog.add(text)
+            return
         try:
-            stream.write(_defused(text) if os.environ.get("GITHUB_ACTIONS") else text)
+            stream.write(text)
             stream.flush()
+        except BrokenPipeError:  # a reader that has gone is no fault of ours
+            pass
         except OSError as error:
-            # A reader that has gone is no fault of ours, and a remark is never worth a lock.
-            if stream is sys.stdout and not isinstance(error, BrokenPipeError):
-                raise MutexError(f"cannot write the report: {_cause(error)}") from None
+            raise MutexError(f"cannot write the report: {_cause(error)}") from None
 
     def alert(self, text: str) -> None:
         """For what must be seen even under --quiet."""
-        self.write(sys.stderr, f"mutex: {_printable(_without_secrets(text))}\n")
+        self.write(sys.stderr, f"mutex: {_printable(_without_secrets(text)[:_MAX_MESSAGE])}\n")
 
     def warn(self, text: str) -> None:
         if not self.quiet:
@@ -4328,7 +7347,8 @@ class _Console(_Log):
 
     def progress(self, text: str, elapsed: float) -> None:
         """One updating line on a terminal, and a line per change in a log."""
-        in_log = os.environ.get("TERM") == "dumb" or os.environ.get("GITHUB_ACTIONS")  # as in act
+        in_log = os.environ.get("TERM") == "dumb" or bool(os.environ.get("GITHUB_ACTIONS"))  # act
+        in_log = in_log or (sys.platform == "win32" and "WT_SESSION" not in os.environ)
         if not self.quiet and _is_terminal(sys.stderr) and not in_log:
             # Without wrapping, or a long line could not be redrawn.
             line = f"[{_span(int(elapsed))}] {_printable(text)}"
@@ -4348,7 +7368,7 @@ class _Console(_Log):
             self.write(sys.stdout, "\n".join(_table(rows, colour)) + "\n")
 
     def json(self, value: object, stream: TextIO | None) -> None:
-        self.write(stream, json.dumps(value, indent=2).replace("##[", r"##\u005b") + "\n")
+        self.write(stream, _json_text(value) + "\n")
 
 
 def _is_terminal(stream: TextIO | None) -> bool:
@@ -4356,26 +7376,1221 @@ def _is_terminal(stream: TextIO | None) -> bool:
 
 
 # ==================================================================================================
+# Statistics
+# ==================================================================================================
+
+_TIMELINE_ENTRIES, _TIMELINE_LANES = 10_000, 100
+
+
+def _numbers(texts: Iterable[str]) -> list[int]:
+    return [number for text in texts for number in json.loads(f"[{text}]")]
+
+
+def _durations(milliseconds: list[int]) -> dict[str, float]:
+    milliseconds.sort()
+    ordered = milliseconds or [0]
+    middle = (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
+    return {
+        "totalSeconds": sum(ordered) / 1000,
+        "medianSeconds": middle / 1000,
+        "p95Seconds": ordered[math.ceil(0.95 * len(ordered)) - 1] / 1000,
+        "maxSeconds": ordered[-1] / 1000,
+    }
+
+
+def _overlapping(instants: Sequence[int]) -> int:
+    """How much time counts more than once among these pairs of a start and an end."""
+    doubled = reached = 0
+    for start, end in sorted(zip(instants[::2], instants[1::2])):
+        doubled += max(min(end, reached) - start, 0)
+        reached = max(reached, end)
+    return doubled
+
+
+def _stats_json(usage: _Usage, query: _Query) -> dict[str, Any]:
+    window = min(query.since, _HISTORY_DAYS * 86400)
+    texts: dict[str, tuple[list[str], list[str], list[str], list[int]]]
+    texts = collections.defaultdict(lambda: ([], [], [], []))
+    for lock_id, waited, held in usage.samples:
+        texts[lock_id][0].append(waited)
+        texts[lock_id][1].append(held)
+    for lock_id, spans in usage.readers:
+        texts[lock_id][2].append(spans)
+    for wait in usage.given_up:
+        for lock_id in wait.ids:
+            texts[lock_id][3].append(wait.ended - wait.since)
+
+    def figures(lock_id: str) -> dict[str, Any]:
+        waits, holds, readers, given_up = texts[lock_id]
+        holding = _durations(_numbers(holds))
+        busy = holding["totalSeconds"] - _overlapping(_numbers(readers)) / 1000
+        waited = _numbers(waits)
+        return {
+            "id": lock_id,
+            "acquisitions": len(waited),
+            "gaveUp": len(given_up),
+            "waiting": _durations(waited + given_up),
+            "holding": holding,
+            "heldShare": round(min(busy / window, 1), 6),
+        }
+
+    locks = [figures(lock_id) for lock_id in sorted(texts) if _matches(query.pattern, lock_id)]
+    waited_in_vain = sum(wait.ended - wait.since for wait in usage.given_up)
+    return {
+        "since": _timestamp(_expiry(usage.now, -window)),
+        "locks": sorted(locks, key=lambda lock: -lock["waiting"]["totalSeconds"]),
+        "totals": {
+            "acquisitions": usage.acquisitions,
+            "gaveUp": len(usage.given_up),
+            "waitingSeconds": (usage.waited + waited_in_vain) / 1000,
+        },
+    }
+
+
+def _stats_rows(stats: dict[str, Any]) -> list[list[str]]:
+    spread = ["MEDIAN", "P95", "LONGEST"]
+    return [["ID", "TAKEN", "GAVE UP", "WAITING", *spread, "HOLDING", *spread, "BUSY"]] + [
+        [
+            lock["id"],
+            str(lock["acquisitions"]),
+            str(lock["gaveUp"]),
+            *map(_span, (*lock["waiting"].values(), *lock["holding"].values())),
+            f"{lock['heldShare']:.1%}",
+        ]
+        for lock in stats["locks"]
+    ]
+
+
+def _stats_summary(stats: dict[str, Any]) -> str:
+    totals = stats["totals"]
+    return (
+        f"Since {stats['since']}: {totals['acquisitions']} taken, {totals['gaveUp']} given up, "
+        f"and {_span(totals['waitingSeconds'])} of waiting"
+    )
+
+
+_PAGE_STYLE = """
+:root { color-scheme: light dark; --page: #fff; --text: #1f2328; --rule: #d8dee4; --hold: #2a6fbb;
+  --wait: #e69f00; --gave-up: #b03a8f; --break: #d1242f; --freeze: #56b4e955 }
+@media (prefers-color-scheme: dark) { :root { --page: #14171c; --text: #e2e6ea; --rule: #30363d;
+  --hold: #58a6ff; --wait: #d99a1b; --gave-up: #e27ac4; --break: #ff6b6b; --freeze: #9ad8ff40 } }
+body { background: var(--page); color: var(--text); font: 14px/1.5 system-ui, sans-serif;
+  max-width: 1200px; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { padding: 2px 8px; text-align: right; border-bottom: 1px solid var(--rule) }
+th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere }
+svg { width: 100% } text { fill: var(--text); font-size: 12px } line { stroke: var(--rule) }
+rect:hover { stroke: var(--text) } i { display: inline-block; width: 1em; height: .7em }
+.hold { fill: var(--hold); background: var(--hold) }
+.wait { fill: var(--wait); background: var(--wait) }
+.gave-up { fill: var(--gave-up); background: var(--gave-up) }
+.break { fill: var(--break); background: var(--break) }
+.freeze { fill: var(--freeze); background: var(--freeze) }
+"""
+
+
+def _html(text: str) -> str:
+    from html import escape
+
+    return escape(_printable(text))
+
+
+class _Timeline:
+    """An SVG with a lane for each id: waits in its upper half, and holds in its lower."""
+
+    _LEFT, _WIDTH, _TOP, _LANE = 210, 960, 24, 24
+
+    def __init__(self, ids: Sequence[str], start: int, end: int) -> None:
+        self._lanes = {lock_id: self._TOP + self._LANE * row for row, lock_id in enumerate(ids)}
+        self._start, self._end = start, max(end, start + 1)
+        self._shapes: list[str] = []
+
+    def _x(self, instant: int) -> float:
+        share = (instant - self._start) / (self._end - self._start)
+        return self._LEFT + self._WIDTH * min(max(share, 0), 1)
+
+    def bar(
+        self, kind: str, lock_id: str, start: int, end: int, text: str, url: str | None
+    ) -> None:
+        if lock_id not in self._lanes or end < self._start:
+            return
+        top, height = {"hold": (11, 10), "freeze": (0, 24), "break": (1, 22)}.get(kind, (4, 6))
+        width = max(self._x(end) - self._x(start), 2 if kind == "break" else 0.8)
+        shape = (
+            f'<rect class="{kind}" x="{self._x(start):.1f}" y="{self._lanes[lock_id] + top}" '
+            f'width="{width:.1f}" height="{height}"><title>{_html(text)}</title></rect>'
+        )
+        link = _web_link(url)
+        self._shapes.append(f'<a href="{_html(link)}">{shape}</a>' if link else shape)
+
+    def svg(self) -> str:
+        right, bottom = self._LEFT + self._WIDTH, self._TOP + self._LANE * len(self._lanes)
+        frame = []
+        for step in range(7):
+            instant = self._start + (self._end - self._start) * step // 6
+            x, stamp = self._x(instant), _timestamp(instant).replace("T", " ")
+            label = stamp[11:19] if self._end - self._start < 3_600_000 else stamp[5:16]
+            frame.append(f'<line x1="{x:.0f}" x2="{x:.0f}" y1="18" y2="{bottom}"/>')
+            frame.append(f'<text x="{x:.0f}" y="12" text-anchor="middle">{label}</text>')
+        for lock_id, y in self._lanes.items():
+            label = lock_id if _width(lock_id) <= 26 else f"{lock_id[:10]}…{lock_id[-12:]}"
+            frame.append(f'<line x1="0" x2="{right}" y1="{y + self._LANE}" y2="{y + self._LANE}"/>')
+            frame.append(f'<text y="{y + 17}">{_html(label)}<title>{_html(lock_id)}</title></text>')
+        return (
+            f'<svg viewBox="0 0 {right + 40} {bottom + 2}">'
+            + "\n".join(frame + self._shapes)
+            + "</svg>"
+        )
+
+
+def _draw_timeline(
+    ids: Sequence[str],
+    since: int,
+    usage: _Usage,
+    entries: Sequence[_Entry],
+    freezes: Iterable[_Freeze],
+) -> str:
+    starts = [entry.created - entry.waited for entry in entries]
+    if len(entries) == _TIMELINE_ENTRIES:  # nothing is known of the time before the oldest
+        starts = [entries[-1].created]
+    else:
+        starts += [wait.since for wait in usage.given_up]
+    timeline = _Timeline(ids, max(since, min(starts, default=since)), usage.now)
+    for freeze in freezes:
+        for lock_id in (each for each in ids if _matches(freeze.pattern, each)):
+            timeline.bar(
+                "freeze", lock_id, freeze.created, freeze.expires, _freeze_line(freeze), None
+            )
+    for entry in reversed(entries):
+        who = _who(_Lock(entry.id, entry.owner, entry.reason[:200], 0, 0, host=entry.host))
+        end = entry.ended or (entry.created if entry.ending else usage.now)
+        if entry.waited:
+            text = f"{who} waited {_span(entry.waited / 1000)}"
+            timeline.bar(
+                "wait", entry.id, entry.created - entry.waited, entry.created, text, entry.url
+            )
+        held = _span((end - entry.created) / 1000)
+        text = f"{who} held it for {held} from {_timestamp(entry.created)}"
+        timeline.bar("hold", entry.id, entry.created, end, text, entry.url)
+    for wait in usage.given_up[-_TIMELINE_ENTRIES:]:
+        text = f"{wait.owner or 'someone'} gave up after {_span((wait.ended - wait.since) / 1000)}"
+        for lock_id in wait.ids:
+            timeline.bar("gave-up", lock_id, wait.since, wait.ended, text, wait.url)
+    for entry in entries:
+        if entry.ended and _ending_of(entry) == "broken":
+            timeline.bar(
+                "break", entry.id, entry.ended, entry.ended, _stop_reason(entry.cause), entry.url
+            )
+    return timeline.svg()
+
+
+def _stats_page(locks: _Locks, query: _Query, usage: _Usage, stats: dict[str, Any]) -> str:
+    entries = list(locks.history(query._replace(limit=_TIMELINE_ENTRIES)))
+    ids = [lock["id"] for lock in stats["locks"]]
+    since = _expiry(usage.now, -query.since)
+    timeline = _draw_timeline(ids[:_TIMELINE_LANES], since, usage, entries, locks.freezes(query))
+    heading, *rows = _stats_rows(stats)
+    table = ["".join(f"<th>{cell.capitalize().replace('Id', 'Lock')}" for cell in heading)]
+    table += ["".join(f"<td>{_html(cell)}" for cell in row) for row in rows]
+    names = {
+        "hold": "holding",
+        "wait": "waiting",
+        "gave-up": "gave up",
+        "break": "break",
+        "freeze": "freeze",
+    }
+    legend = " &emsp; ".join(f'<i class="{kind}"></i> {name}' for kind, name in names.items())
+    cut = len(entries) == _TIMELINE_ENTRIES or len(ids) > _TIMELINE_LANES
+    limits = f"It has room for the latest {_TIMELINE_ENTRIES:,} holds, and {_TIMELINE_LANES} locks."
+    return f"""<!DOCTYPE html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Where the waiting goes</title><style>{_PAGE_STYLE}</style>
+<h1>Where the waiting goes</h1><p>{_html(_stats_summary(stats))}.</p>
+<table><tr>{"<tr>".join(table)}</table>
+<h2>Timeline</h2><p>{legend}<br>Times are UTC. Point at a bar for its details. {limits * cut}</p>
+{timeline}</html>
+"""
+
+
+def _metric(name: str, kind: str, text: str, samples: Iterable[tuple[str, float]]) -> str:
+    """In Prometheus's text format. A sample is what follows the name, and a value."""
+    lines = [f"# HELP mutex_{name} {text}", f"# TYPE mutex_{name} {kind}"]
+    return "\n".join([*lines, *(f"mutex_{name}{rest} {value}" for rest, value in samples), ""])
+
+
+def _label(name: str, value: str) -> str:
+    escaped = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return f'{{{name}="{escaped}"}}'
+
+
+def _metrics_text(state: _State) -> str:
+    """From a listing."""
+    queues, holders = _queues(state), collections.defaultdict[str, list[_Lock]](list)
+    for lock in state.locks:
+        holders[lock.id] += [lock] if lock.expires > state.now else []
+    ids = sorted({*holders, *state.ids})
+
+    def gauge(name: str, text: str, value: Callable[[str], float | None]) -> str:
+        values = ((_label("id", lock_id), value(lock_id)) for lock_id in ids)
+        return _metric(name, "gauge", text, ((key, it) for key, it in values if it is not None))
+
+    def longest(instants: Iterable[int]) -> float | None:
+        return max((max(state.now - instant, 0) / 1000 for instant in instants), default=None)
+
+    def renewals(lock_id: str) -> Iterator[int]:
+        renewing = (it for it in holders[lock_id] if any(work.interval for work in it.work or ()))
+        return (lock.renewed or lock.created for lock in renewing)
+
+    patterns = {_label("pattern", freeze.pattern): 1 for freeze in state.freezes}
+    return "".join(
+        [
+            gauge("lock_held", "Holders of the lock.", lambda id: len(holders[id])),
+            gauge(
+                "lock_age_seconds",
+                "Time since its oldest holder took it.",
+                lambda id: longest(it.created for it in holders[id]),
+            ),
+            gauge(
+                "lock_since_renewal_seconds",
+                "Time since a running holder last renewed it.",
+                lambda id: longest(renewals(id)),
+            ),
+            gauge("lock_waiters", "Requests in its queue.", lambda id: len(queues[id])),
+            gauge(
+                "lock_longest_wait_seconds",
+                "Time since the oldest of them came.",
+                lambda id: longest(it.since for it in queues[id]) or 0,
+            ),
+            _metric("freeze_active", "gauge", "A freeze that is in force.", patterns.items()),
+        ]
+    )
+
+
+# ==================================================================================================
+# Server
+# ==================================================================================================
+
+_MAX_CONNECTIONS = 10  # one of which listens
+_HOLDERS_CONNECTIONS = 3  # which no waiter and no report may use
+_HOLDERS_CALLS = ("extend", "drop", "revoke", "look", "keep_places")
+_MAX_WAITERS = 8000
+_MAX_THREADS = 4000
+_LEGACY_OPERATIONS = ("lock", "unlock", "renew", "status", "list", "prune")
+_FEATURE_OF_CALL = {"pause_far": "crowd", "usage": "stats", "freeze": "freeze", "thaw": "freeze"}
+_SERVERS_CHANNEL = "mutex_servers"  # one for all, so that any server can stand in for another
+
+
+class _Pool:
+    """Lends connections to threads, and keeps one more that listens for all their waiters."""
+
+    def __init__(self, url: str, negotiation: str, log: _Log) -> None:
+        self._url, self._negotiation = url, negotiation
+        first = _store_at(url, log, negotiation)
+        if isinstance(first, _ServerStore):
+            raise ConfigError(f"a server's {_URL_VARIABLE} must name the store, not a server")
+        self.name, self._traits, self._listener = first.name, first.traits(), first
+        self._guessing = False  # that the server speaks direct TLS
+        if isinstance(first, _PostgresStore):
+            _provide_driver(log)
+            if first.target.tls not in ("disable", "prefer") and not first.target.negotiation:
+                self._guessing, self._negotiation = True, "direct"
+        self._mutex = threading.Lock()
+        self._permits = threading.Semaphore(_MAX_CONNECTIONS - 1)
+        self._waiters_permits = threading.Semaphore(_MAX_CONNECTIONS - 1 - _HOLDERS_CONNECTIONS)
+        self._idle: list[_Store] = []  # the most recently used last
+        self._busy = self._waiting = 0
+
+    def traits(self) -> _Traits:
+        polled = () if self._listener.notifies() else ("polled",)
+        return self._traits._replace(features=self._traits.features + polled)
+
+    def _new_store(self) -> _Store:
+        store = _store_at(self._url, _Log(), self._negotiation)
+        store.channel = _SERVERS_CHANNEL
+        return store
+
+    def close_idle(self, keep: int = 0) -> None:
+        with self._mutex:
+            while len(self._idle) > keep:
+                self._idle.pop(0).close()
+
+    @contextlib.contextmanager
+    def _admitted(self, method: str, timeout: float) -> Iterator[None]:
+        permits = [self._waiters_permits] * (method not in _HOLDERS_CALLS) + [self._permits]
+        deadline = _clock() + timeout
+        with contextlib.ExitStack() as held:
+            with self._mutex:
+                self._waiting += 1
+            try:
+                for permit in permits:
+                    if not permit.acquire(timeout=max(deadline - _clock(), 0)):
+                        raise _Unavailable("the mutex server is busy, and has no free connection")
+                    held.callback(permit.release)
+            finally:
+                with self._mutex:
+                    self._waiting -= 1
+            yield
+
+    def _call(self, method: str, arguments: Sequence[Any], timeout: float) -> Any:
+        with self._mutex:
+            self._busy += 1
+            idle = self._idle.pop() if self._idle else None
+        reusable = []
+        try:
+            reusable.append(store := idle or self._new_store())
+            return getattr(store.view(timeout), method)(*arguments)
+        except _Unavailable as error:
+            if not error.retry_after:  # whatever broke this connection broke the idle ones too
+                self.close_idle()
+            raise
+        finally:
+            with self._mutex:
+                self._busy -= 1
+                self._idle += reusable
+
+    def call(self, method: str, arguments: Sequence[Any], timeout: float = _REPLY_TIMEOUT) -> Any:
+        with self._admitted(method, timeout):
+            guessing = self._guessing
+            try:
+                return self._call(method, arguments, timeout)
+            except _DirectRefused:
+                if not guessing:
+                    raise
+                self._guessing, self._negotiation = False, "postgres"
+                self.close_idle()
+            return self._call(method, arguments, timeout)
+
+    def ping(self) -> None:
+        self.call("look", [("mutex-health",), False])
+
+    def figures(self) -> dict[str, int]:
+        try:
+            _in_background(self.ping)(2)
+            healthy = True
+        except (MutexError, TimeoutError):
+            healthy = False
+        idle = len(self._idle) * healthy
+        total = idle + self._busy + (healthy and self._traits.queued)
+        return {"healthy": healthy, "total": total, "idle": idle, "waiting": self._waiting}
+
+    def listen(self, on_wake: Callable[[str], None]) -> None:
+        self._listener = store = self._new_store()
+        while True:
+            try:
+                for attempt in (woken := store.wakeups(_HEARTBEAT)):
+                    on_wake(attempt)
+                if not woken:
+                    store.wake(())  # only a request shows that a link has died in silence
+            except MutexError:  # meanwhile waiters fall back on looking
+                store.close()
+                time.sleep(0.5)
+
+    def tend(self) -> None:
+        while True:
+            time.sleep(30)
+            self.close_idle(keep=1)
+            with contextlib.suppress(MutexError):
+                self.ping()  # keeps it warm, or replaces it
+
+
+class _PooledStore(_Relay):
+    def __init__(self, pool: _Pool) -> None:
+        super().__init__(pool.name)
+        self._pool = pool
+
+    def traits(self) -> _Traits:
+        return self._pool.traits()
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return self._pool.call(method, arguments, self.timeout)
+
+
+class _Parked(NamedTuple):
+    request: _Request
+    connection: socket.socket
+    until: float
+
+
+class _Sleepers:
+    """The clients that are in a pause. One near the front has a thread. One far from it has only
+    its socket, and shares a heartbeat with the others, which lasts only as long as it asks."""
+
+    def __init__(self, pool: _Pool, reply: Callable[[socket.socket, bool], None]) -> None:
+        self._pool, self._reply = pool, reply
+        self.limit = _MAX_WAITERS
+        self._mutex = threading.Lock()
+        self._seen: dict[str, float] = {}  # when each waiter last paused
+        self._wakeups: dict[str, tuple[threading.Event, float]] = {}
+        self._parked: dict[str, _Parked] = {}
+        self._unkept: set[str] = set()  # parked, with the heartbeat still to be written
+
+    def count(self) -> int:
+        return len(self._seen)
+
+    def admit(self, attempt: str) -> None:
+        with self._mutex:
+            if attempt not in self._seen and len(self._seen) >= self.limit:
+                raise MutexError(
+                    f"the mutex server has {self.limit} waiters, which is its limit; "
+                    "try again later, or run a second server"
+                )
+            self._seen[attempt] = _clock()
+
+    def forget(self, attempt: str) -> None:
+        with self._mutex:
+            self._seen.pop(attempt, None)
+
+    def _wakeup(self, attempt: str) -> threading.Event:
+        """Made by whichever comes first: the wake-up, or the waiter's request to sleep."""
+        with self._mutex:
+            event = self._wakeups[attempt][0] if attempt in self._wakeups else threading.Event()
+            self._wakeups[attempt] = (event, _clock())
+            return event
+
+    def wake(self, attempt: str) -> None:
+        self._wakeup(attempt).set()
+        if self._unpark(attempt, kept=False):
+            self._wakeup(attempt).clear()
+
+    def was_woken(self, attempt: str, seconds: float) -> bool:
+        event = self._wakeup(attempt)
+        if woken := event.wait(seconds):
+            event.clear()
+        return woken
+
+    def park(self, request: _Request, connection: socket.socket, seconds: float) -> None:
+        self._unpark(request.attempt, kept=False)
+        with self._mutex:
+            self._parked[request.attempt] = _Parked(request, connection, _clock() + seconds)
+            self._unkept.add(request.attempt)
+        if self.was_woken(request.attempt, 0):
+            self._unpark(request.attempt, kept=False)
+
+    def _unpark(self, attempt: str, kept: bool) -> bool:
+        with self._mutex:
+            parked = self._parked.pop(attempt, None)
+            kept = kept and attempt not in self._unkept
+            self._unkept.discard(attempt)
+        if parked:
+            self._reply(parked.connection, kept)
+        return bool(parked)
+
+    def leave(self, requests: Iterable[_Request]) -> None:
+        """For those whose connection has closed."""
+        for request in requests:
+            self.forget(request.attempt)
+            _Locks(_PooledStore(self._pool), _Log()).leave(request)
+
+    def _keep_places(self) -> None:
+        with self._mutex:
+            attempts = tuple(self._unkept)
+        with contextlib.suppress(MutexError):  # then they are tried again, or told to look
+            far = set(self._pool.call("keep_places", [attempts]) if attempts else ())
+            with self._mutex:
+                self._unkept -= far
+            for attempt in set(attempts) - far:
+                self._unpark(attempt, kept=False)
+
+    def _drop_departed(self) -> None:
+        with self._mutex:  # so that no descriptor is closed, and used again, meanwhile
+            parked = {it.connection.fileno(): it.request for it in self._parked.values()}
+            descriptors = list(parked)
+            batches = (descriptors[at : at + 500] for at in range(0, len(descriptors), 500))
+            gone = [parked[descriptor] for batch in batches for descriptor in _readable(batch, 0)]
+            recent = _clock() - _WAITER_LIFE
+            self._seen = {attempt: at for attempt, at in self._seen.items() if at > recent}
+            self._wakeups = {key: it for key, it in self._wakeups.items() if it[1] > recent}
+        if gone := [request for request in gone if self._unpark(request.attempt, kept=False)]:
+            _in_background(lambda: self.leave(gone))
+
+    def tend(self) -> None:
+        while True:
+            for _ in range(8):
+                time.sleep(0.2)
+                self._keep_places()
+                with self._mutex:
+                    now = _clock()
+                    due = [attempt for attempt, it in self._parked.items() if it.until <= now]
+                for attempt in due:
+                    self._unpark(attempt, kept=True)
+            self._drop_departed()
+
+
+def _legacy_lock(locks: _Locks, request: _Request) -> dict[str, object]:
+    claim = _acquire(locks, _Order(request, request.lease or math.inf, max_wait=0))
+    lock = claim.locks[0] if claim.acquired else next(iter(_holders(claim.state)), None)
+    record = _record_json(lock, claim.state.now)
+    status = "acquired" if claim.acquired else "held" if lock else "promised to an earlier waiter"
+    if freeze := not claim.acquired and _frozen_until(claim.state, request):
+        status = _freeze_text(freeze)
+    result = {"acquired": claim.acquired, "status": f"The lock is {status}", "record": record}
+    return {**result, "expires": record["expiresAt"] if record else None}
+
+
+def _legacy_outcome(outcome: _Outcome, **fields: object) -> dict[str, object]:
+    record = _record_json(outcome.locks[0], outcome.now) if outcome.locks else None
+    return {**fields, "outcome": outcome.outcome, "record": record}
+
+
+def _legacy_result(locks: _Locks, operation: str, payload: dict[str, Any], host: str) -> object:
+    """Version 2: each operation whole, as a thin translation."""
+    owner = _check_owner(payload.get("owner"))
+    if operation in ("list", "prune"):
+        dry_run = _BOOLEAN.read(payload.get("dryRun", False))
+        state = locks.listing(owner) if operation == "list" else locks.prune(dry_run)
+        return [_record_json(lock, state.now) for lock in state.locks]
+    if operation not in _LEGACY_OPERATIONS:
+        raise UsageError(f"there is no operation {_quoted(operation)}")
+    reason = _check_text(payload.get("reason") or "", "a reason", _MAX_REASON)
+    request = _new_request(_check_ids([payload.get("name")]), 1, owner, reason)
+    request = request._replace(host=host or None, url=None)
+    if operation == "status":
+        state = locks.status(request.ids[0])
+        return _record_json(state.lock(request.ids[0]), state.now)
+    if operation == "unlock":
+        fence = payload.get("fence")
+        outcome = locks.unlock(
+            request,
+            veto=lambda lock, now: (
+                _refusal(lock, owner, None)
+                or ("superseded" if fence not in (None, _timestamp(lock.created)) else None)
+            ),
+            ending=_RELEASED if fence else _Ending("unlocked"),
+        )
+        result = _legacy_outcome(outcome, unlocked=outcome.outcome in ("unlocked", "not-found"))
+    else:
+        request = request._replace(lease=_parse_lease(payload.get("expiration"), "expiration"))
+        if operation == "lock":
+            result = _legacy_lock(locks, request)
+        else:
+            outcome = locks.renew(request)
+            renewed = outcome.outcome == "renewed"
+            result = _legacy_outcome(outcome, renewed=renewed, extended=outcome.extended)
+    return {key: value for key, value in result.items() if value is not None}
+
+
+def _call_for_old_client(store: _Store, method: str, arguments: list[Any]) -> Any:
+    """A call from a client of format 1, which knows one lock an id and needs the whole queue."""
+    if method == "extend" and (entered := tuple(lock for lock in arguments[0] if lock.reentered)):
+        store.extend(entered, _Renewal(reenter=True, blind=True))
+    if method == "take":
+        arguments = [arguments[0]._replace(jumps=bool(arguments[0].keeping))]
+    result = getattr(store, method)(*arguments)
+    if not isinstance(result, _Reply):
+        return result
+    state, changed = result
+    if method == "take" and not changed:
+        for lock_id in arguments[0].ids:
+            if freeze := _freeze_on(state, lock_id, arguments[0].request.owner):
+                raise NotAcquired(f"'{lock_id}' is {_freeze_text(freeze)}")
+    waiters = store.look(state.ids, True).state.waiters if state.waiters and state.ids else ()
+    by_id = collections.defaultdict(list)
+    for lock in state.locks:
+        by_id[lock.id].append(lock)
+    rows = tuple(_cover(locks) if locks[-1].cover else locks[-1] for locks in by_id.values())
+    return _Reply(state._replace(locks=rows, waiters=waiters), changed)
+
+
+def _log_field(value: object) -> str:
+    text = "" if value is None else str(value)[:_MAX_ID]
+    special = "[%|\0-\x1f\x7f-\x9f\u2028\u2029]"
+    return re.sub(special, lambda match: "%" + match[0].encode().hex("%").upper(), text) or "-"
+
+
+class _Service(NamedTuple):
+    """How a server is to run. One that has no profile has no working_dir, and keeps no files."""
+
+    profile: _Profile
+    token: str = ""
+    certificate: str = ""
+    key: str = ""
+    metrics: str = ""
+
+
+class _Tally:
+    """A server's own requests, for its metrics."""
+
+    _BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, math.inf)
+
+    def __init__(self) -> None:
+        self._mutex = threading.Lock()
+        self._requests: collections.Counter[tuple[str, bool]] = collections.Counter()
+        self._buckets = dict.fromkeys(self._BOUNDS, 0)
+        self._seconds = 0.0
+
+    def add(self, operation: str, ok: bool, seconds: float) -> None:
+        with self._mutex:
+            self._requests[operation, ok] += 1
+            if not operation.startswith("pause"):
+                self._seconds += seconds
+                for bound in self._BOUNDS:
+                    self._buckets[bound] += seconds <= bound
+
+    def text(self) -> str:
+        with self._mutex:
+            requests = [
+                (f'{{operation="{name}",outcome="{"ok" if ok else "error"}"}}', count)
+                for (name, ok), count in sorted(self._requests.items())
+            ]
+            latency: list[tuple[str, float]] = [
+                ("_bucket" + _label("le", str(bound).replace("inf", "+Inf")), count)
+                for bound, count in self._buckets.items()
+            ]
+            latency += [("_sum", self._seconds), ("_count", self._buckets[math.inf])]
+        return _metric(
+            "server_requests_total", "counter", "Requests answered.", requests
+        ) + _metric(
+            "server_request_duration_seconds", "histogram", "Time to answer, pauses aside.", latency
+        )
+
+
+def _bind(address: str, serve: Callable[[Any, str], None]) -> socketserver.BaseServer:
+    """`serve` gets each connection in a thread of its own, and has to close it."""
+    import socket
+    import socketserver
+
+    class Listener(socketserver.ThreadingTCPServer):
+        allow_reuse_address = sys.platform != "win32"
+        daemon_threads = True
+        request_queue_size = 4096
+        timeout = 0.1
+
+        def verify_request(self, connection: Any, client: Any) -> bool:
+            return threading.active_count() < _MAX_THREADS
+
+        def process_request_thread(self, connection: Any, client: Any) -> None:
+            serve(connection, client[0])
+
+    host, _, port = address.rpartition(":")
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
+        Listener.address_family, *_, where = min(found)
+        return Listener(where, socketserver.BaseRequestHandler)  # type: ignore[arg-type]
+    except OSError as error:
+        raise MutexError(
+            f"cannot listen on {address}: {_cause(error)}. "
+            "Stop what is using that port, or change bind_address or the option"
+        ) from None
+
+
+def _allow_open_files(wanted: int) -> int:
+    """Every waiter holds a socket, and macOS starts a process with room for 256."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _read_until(connection: socket.socket, end: bytes, most: int) -> bytes:
+    """Within _MAX_SILENCE in all, however slowly it trickles in."""
+    deadline, data = _clock() + _MAX_SILENCE, bytearray()
+    while len(data) < most:
+        connection.settimeout(max(deadline - _clock(), 0.001))
+        data += (piece := connection.recv(min(1 << 16, most - len(data))))
+        if not piece or end in data[-len(piece) - len(end) :]:
+            break
+    connection.settimeout(_MAX_SILENCE)
+    return b"".join(bytes(data).partition(end)[:2])
+
+
+class _Server:
+    def __init__(self, service: _Service, log: _Log) -> None:
+        self._service, self._profile, self._log = service, service.profile, log
+        if not _configured_url():
+            raise ConfigError(f"the server has no store: set {_URL_VARIABLE} where it starts")
+        self._tls = self._load_certificate() if service.certificate else None
+        self._pool = _Pool(_configured_url(), self._profile.ssl_negotiation, log)
+        self._sleepers = _Sleepers(self._pool, self._end_pause)
+        self._tally = _Tally()
+        self._started = _clock()
+        self._under_way: set[object] = set()
+        self.stopping = False
+
+    def _load_certificate(self) -> ssl.SSLContext:
+        import ssl
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.num_tickets = 0  # no client resumes a session
+        try:
+            context.load_cert_chain(self._service.certificate, self._service.key, password="")
+        except OSError as error:
+            raise ConfigError(
+                f"cannot load --tls-cert with --tls-key: {_cause(error)}; name PEM files that "
+                "belong together, with no passphrase"
+            ) from None
+        return context
+
+    def _check_exposure(self, host: str) -> None:
+        address = f"{self._profile.bind_address}, beyond loopback"
+        if _is_local(host):
+            return
+        if not self._service.token and not self._profile.working_dir:
+            raise ConfigError(f"to listen on {address}, set a token in {_TOKEN_VARIABLE}")
+        if not self._service.token:
+            self._log.warn(
+                f"listening on {address}, with no authentication or TLS: whoever can connect can "
+                f"take and break locks; set a token in {_TOKEN_VARIABLE}"
+            )
+        elif not self._tls:
+            self._log.warn(f"listening on {address}, with no TLS: the token travels in clear text")
+
+    def _start_files(self, leaving: contextlib.ExitStack) -> None:
+        import pathlib
+
+        pid_file = self._profile.file("pid")
+        if os.path.exists(pid_file):
+            self._log.warn(f"replacing the stale pid file {pid_file}")
+        self._append_to_log("")
+        os.chmod(self._profile.file("log"), 0o600)
+        with open(pid_file, "w") as file:
+            file.write(f"{os.getpid()}\n")
+        leaving.callback(pathlib.Path(pid_file).unlink, missing_ok=True)
+
+    def run(self) -> None:
+        """Serves until `stopping` is set. The port closes last, so that shows we have gone."""
+        profile = self._profile
+        self._sleepers.limit = min(_MAX_WAITERS, _allow_open_files(10240) * 4 // 5)
+        with contextlib.ExitStack() as leaving:
+            listener = leaving.enter_context(_bind(profile.bind_address, self._serve))
+            self._check_exposure(str(listener.server_address[0]))  # type: ignore[index]
+            if self._service.metrics:
+                _in_background(_bind(self._service.metrics, self._serve_http).serve_forever)
+            self._pool.ping()
+            if profile.working_dir:
+                self._start_files(leaving)
+            _in_background(lambda: self._pool.listen(self._sleepers.wake))
+            _in_background(self._pool.tend)
+            _in_background(self._sleepers.tend)
+            what = f"the profile '{profile.name}'" if profile.working_dir else self._pool.name
+            self._log.say(f"Serving {what} on {profile.bind_address}")
+            while not self.stopping:
+                listener.handle_request()
+            deadline = _clock() + 2 * _MAX_SILENCE
+            while self._under_way and _clock() < deadline:
+                time.sleep(0.01)
+            self._pool.close_idle()
+
+    def _append_to_log(self, lines: str) -> None:
+        # Opened each time, so that it can be rotated.
+        log = os.open(self._profile.file("log"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        with open(log, "wb", buffering=0) as file:
+            file.write(lines.encode(errors="backslashreplace"))
+
+    def _note(self, operation: object, ids: Sequence[object], *who: object) -> None:
+        now, after = _timestamp(_wall_clock()), "|".join(map(_log_field, who))
+        rows = [f"|{now}|{_log_field(operation)}|{_log_field(it)}|{after}|" for it in ids or [None]]
+        if not self._profile.working_dir:
+            for row in rows:
+                self._log.debug(row)
+            return
+        try:
+            self._append_to_log("\n".join([*rows, ""]))
+        except OSError as error:  # a full disk must not cost anyone a lock
+            self._log.warn(f"cannot write {self._profile.file('log')}: {_cause(error)}")
+
+    def _knows_token(self, offered: object) -> bool:
+        import hmac
+
+        token = self._service.token.encode()
+        given = offered.encode(errors="replace") if isinstance(offered, str) else b""
+        return not token or hmac.compare_digest(given, token)
+
+    def _secured(self, connection: socket.socket) -> socket.socket:
+        import socket
+
+        connection.settimeout(_MAX_SILENCE)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        first = connection.recv(1, socket.MSG_PEEK)
+        if self._tls and first == b"{":
+            error = "this mutex server speaks TLS only; use mutex:// with no sslmode=disable"
+            _read_until(connection, b"\n", _MAX_REQUEST)
+            self._send(connection, {"version": _PROTOCOL, "ok": False, "error": error, "exit": 3})
+        if not self._tls and first == b"\x16":  # a TLS hello, which need not have a newline in it
+            raise ConnectionError
+        return self._tls.wrap_socket(connection, server_side=True) if self._tls else connection
+
+    def _send(self, connection: socket.socket, reply: dict[str, object]) -> None:
+        with contextlib.suppress(OSError), connection:
+            connection.sendall(_compact(reply).encode() + b"\n")
+
+    def _end_pause(self, connection: socket.socket, kept: bool) -> None:
+        self._send(connection, {"version": _PROTOCOL, "ok": True, "result": kept})
+
+    def _serve(self, plain: socket.socket, client: str) -> None:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as closing:
+            closing.enter_context(plain)
+            connection = closing.enter_context(self._secured(plain))
+            line = _read_until(connection, b"\n", _MAX_REQUEST)
+            self._under_way.add(connection)
+            try:
+                if line and not self.stopping:
+                    if reply := self._answer(line, connection, client):
+                        self._send(connection, reply)
+                    closing.pop_all()  # with no reply yet, it has been parked
+            finally:
+                self._under_way.discard(connection)
+
+    def _answer(self, line: bytes, connection: socket.socket, client: str) -> dict[str, object]:
+        reply: dict[str, object] = {"version": _PROTOCOL, "ok": False}
+        started, operation = _clock(), "other"
+        try:
+            if not line.endswith(b"\n"):
+                raise UsageError("a request is one line of at most 1 MiB")
+            request = json.loads(line)
+            if request["version"] in (_CONTROL_PROTOCOL, _LEGACY_PROTOCOL):
+                reply["version"] = _LEGACY_PROTOCOL
+            if request["operation"] in (*_protocol(True), *_LEGACY_OPERATIONS, "health", "stop"):
+                operation = request["operation"]
+            reply.update(self._result(request, connection, client), ok=True)
+        except MutexError as error:
+            reply.update(error=str(error)[:_MAX_MESSAGE], exit=error.exit_code)
+            if isinstance(error, _Unavailable):
+                reply["retry"] = [error.reached, error.retry_after]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            reply["error"] = "that is not a mutex request"
+        self._tally.add(operation, bool(reply["ok"]), _clock() - started)
+        return {} if reply["ok"] and "result" not in reply else reply
+
+    def _result(
+        self, request: dict[str, Any], connection: socket.socket, client: str
+    ) -> dict[str, object]:
+        operation, payload, version = request["operation"], request["payload"], request["version"]
+        if not self._knows_token(request.get("token")):
+            if operation == "health":
+                return {"result": {"alive": True}}
+            raise ConfigError(
+                "the mutex server wants its token, and was given none or another; put it in "
+                f"mutex://:TOKEN@HOST:PORT, or for a profile in {_TOKEN_VARIABLE}"
+            )
+        if self._profile.working_dir and request["profile"] not in (None, self._profile.name):
+            raise MutexError(
+                f"the profile {_quoted(request['profile'])} reached the server of the profile "
+                f"'{self._profile.name}'; give each its own bind_address"
+            )
+        if operation == "health":
+            return {"result": self._health()}
+        if operation == "stop":
+            self.stopping = True
+            return {"result": {"stopping": True}}
+        host = _NAME.read(request.get("hostname") or "")
+        if version == _LEGACY_PROTOCOL:
+            named = payload.get("command") or operation
+            self._note(named, [payload.get("name")], payload.get("owner"), client, host)
+            locks = _Locks(_PooledStore(self._pool), _Log())
+            return {"result": _legacy_result(locks, operation, payload, host)}
+        if version != _PROTOCOL:
+            raise MutexError(
+                f"the client speaks protocol {version}, and the server {_PROTOCOL} and "
+                f"{_LEGACY_PROTOCOL}; upgrade the older one, and restart the server"
+            )
+        if payload.get("log"):
+            shape = _row(_text(16), _many(_NAME, 0, _MAX_IDS), _optional(_PROSE))
+            named, ids, owner = shape.read(payload["log"])
+            self._note(named, ids, owner, client, host)
+        return self._call(operation, payload, connection)
+
+    def _call(
+        self, method: str, payload: dict[str, Any], connection: socket.socket
+    ) -> dict[str, object]:
+        detailed = "format" in payload
+        call = _protocol(detailed).get(method)
+        if call is None:
+            raise UsageError(f"there is no operation {_quoted(method)}")
+        arguments = [parameter.read(payload["arguments"]) for parameter in call.parameters]
+        longest = _REPORT_TIMEOUT if method == "usage" else _REPLY_TIMEOUT
+        timeout = max(0.5, min(_NUMBER.read(payload.get("timeout", _REPLY_TIMEOUT)), longest))
+        store = _PooledStore(self._pool).view(timeout)
+        if feature := _FEATURE_OF_CALL.get(method):
+            _Locks(store, _Log()).require(feature)
+        if method == "pause_far":
+            self._sleepers.admit(arguments[0].attempt)
+            self._sleepers.park(arguments[0], connection, min(arguments[1], _HEARTBEAT))
+            return {}
+        result: Any
+        if method == "pause":
+            result = self._pause(connection, *arguments)
+        elif detailed:
+            result = getattr(store, method)(*arguments)
+        else:
+            result = _call_for_old_client(store, method, arguments)
+        if method == "leave" or (method == "take" and result.changed):
+            self._sleepers.forget(getattr(arguments[0], "request", arguments[0]).attempt)
+        return {
+            "result": call.result.write(result),
+            **({"store": self._pool.name} if detailed else {}),
+        }
+
+    def _pause(self, connection: socket.socket, request: _Request, seconds: float) -> bool:
+        if seconds <= 0:  # a holder, asking whether there is word of a break
+            return self._sleepers.was_woken(request.attempt, 0)
+        self._sleepers.admit(request.attempt)
+        deadline = _clock() + min(seconds, _MAX_PAUSE)
+        while not self.stopping and (left := deadline - _clock()) > 0:
+            woken = self._sleepers.was_woken(request.attempt, min(left, 0.5))
+            if _readable([connection.fileno()], 0):  # it has nothing more to say, so it has gone
+                self._sleepers.leave([request])
+                break
+            if woken:
+                return True
+        return False
+
+    def _health(self) -> dict[str, object]:
+        return {
+            "profile": self._profile.name,
+            "version": __version__,
+            "pid": os.getpid(),
+            "uptimeSeconds": int(_clock() - self._started),
+            "bindAddress": self._profile.bind_address,
+            "logPath": self._profile.file("log") if self._profile.working_dir else None,
+            "protocolVersion": _PROTOCOL,
+            "features": self._pool.traits().features,
+            "store": self._pool.name,
+            "pool": self._pool.figures(),
+        }
+
+    def _metrics(self) -> str:
+        pool, locks = self._pool.figures(), ""
+        with contextlib.suppress(MutexError):  # then store_up says why they are missing
+            locks = (
+                _metrics_text(_Locks(_PooledStore(self._pool), _Log()).listing(None))
+                if pool["healthy"]
+                else ""
+            )
+        gauges = {
+            "store_up": ("Whether the store answers.", int(bool(locks))),
+            "pool_connections": ("Connections to the store.", pool["total"]),
+            "pool_idle_connections": ("Those that are not in use.", pool["idle"]),
+            "pool_waiting_requests": ("Requests that want a connection.", pool["waiting"]),
+            "waiters": ("Clients that wait through this server.", self._sleepers.count()),
+        }
+        own = (
+            _metric(f"server_{name}", "gauge", text, [("", it)])
+            for name, (text, it) in gauges.items()
+        )
+        return locks + "".join(own) + self._tally.text()
+
+    def _page(self, head: str) -> tuple[str, str]:
+        path = re.match(r"GET (/healthz|/metrics)[ ?]", head)
+        bearer = re.search(r"(?im)^authorization: *bearer +(\S+)", head)
+        if not path:
+            return "404 Not Found", "There are /healthz and /metrics.\n"
+        if path[1] == "/healthz":
+            healthy = self._pool.figures()["healthy"] and not self.stopping
+            return ("200 OK", "ok\n") if healthy else ("503 Service Unavailable", "unhealthy\n")
+        if not self._knows_token(bearer and bearer[1]):
+            return "401 Unauthorized", "Send the server's token, as Authorization: Bearer.\n"
+        return "200 OK", self._metrics()
+
+    def _serve_http(self, connection: socket.socket, client: str) -> None:
+        with contextlib.suppress(OSError), connection:
+            status, text = self._page(
+                _read_until(connection, b"\r\n\r\n", 1 << 14).decode("latin-1")
+            )
+            body = text.encode(errors="replace")
+            head = f"HTTP/1.0 {status}\r\nContent-Length: {len(body)}\r\n"
+            head += "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n\r\n"
+            connection.sendall(head.encode() + body)
+
+
+# ==================================================================================================
 # Python
 # ==================================================================================================
 
 
-class Held:
-    """What `lock` yields. Check `lost` between steps: nothing can stop the block from outside."""
+class _Result:
+    """What Client returns: the JSON of the same command, with its keys in snake_case. Frozen."""
 
-    def __init__(self, keeper: _Keeper, margin: float) -> None:
-        self._keeper, self._margin = keeper, margin
-        self._lost = self._ended = False
-        self.ids: tuple[str, ...] = _ids_of(keeper.held)
-        self.id: str = self.ids[0]
-        self.token: int = _fencing_token(keeper.held)
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        for key, value in fields.items():
+            name = re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", key)
+            vars(self)[name] = self._part(name, value)
 
-    @property
-    def lost(self) -> bool:
-        """True for good once the lock is gone, or is about to be for want of a renewal."""
-        overdue = not self._ended and _clock() >= self._keeper.deadline - self._margin
-        self._lost = self._lost or overdue or self._keeper.loss is not None
-        return self._lost
+    def _part(self, name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(self._part(name, item) for item in value)
+        if not isinstance(value, dict):
+            return value
+        return (LockStats if isinstance(self, Stats) and name == "locks" else _PARTS[name])(value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"{type(self).__name__} is frozen")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"{type(self).__name__} is frozen")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+
+class _Party(_Result):
+    owner: str | None
+    reason: str
+    host: str | None
+    url: str | None
+    user: str | None
+    pid: int | None
+    program: str | None
+    shared: bool
+
+
+class Record(_Party):
+    """One acquisition. `activity` is live, silent, idle, stopping, or None for unknown."""
+
+    id: str
+    token: int | None
+    created_at: str
+    expires_at: str | None
+    renewed_at: str | None
+    expired: bool
+    activity: str | None
+    broken_by: str | None
+    broken_reason: str | None
+    waiting: int | None = None  # in a Listing only
+
+
+class Waiter(_Party):
+    """A request in the queue."""
+
+    since: str
+    priority: int
+
+
+class Entry(_Party):
+    """An acquisition in the history. `ending` is released, expired, unlocked, broken or None."""
+
+    id: str
+    token: int
+    created_at: str
+    ended_at: str | None
+    ending: str | None
+    ended_by: str | None
+    ended_reason: str | None
+    waited_seconds: float
+
+
+class Freeze(_Result):
+    """Keeps everyone but `allow` from the ids that match `pattern`."""
+
+    pattern: str
+    reason: str
+    by: str
+    allow: tuple[str, ...]
+    created_at: str
+    expires_at: str | None
+    thawed_at: str | None
+    thawed_by: str | None
+
+
+class Status(_Result):
+    """`lock` may have expired; `holders` are the live ones, of which only readers are several."""
+
+    id: str
+    held: bool
+    lock: Record | None
+    holders: tuple[Record, ...]
+    waiters: tuple[Waiter, ...]
+    freezes: tuple[Freeze, ...]
+    slots: tuple[str, ...]
+
+
+class Queue(_Result):
+    """A free id that has waiters."""
+
+    id: str
+    waiting: int
+
+
+class Listing(_Result):
+    """Every lock, expired ones too."""
+
+    owner: str | None
+    count: int
+    locks: tuple[Record, ...]
+    queues: tuple[Queue, ...]
+    freezes: tuple[Freeze, ...]
+
+
+class History(_Result):
+    """Newest first."""
+
+    id: str | None
+    count: int
+    entries: tuple[Entry, ...]
+    freezes: tuple[Freeze, ...]
+
+
+class Outcome(_Result):
+    """How an unlock, a renewal or a break ended. It is true if `ok`."""
+
+    ok: bool
+    id: str
+    outcome: str
+    lock: Record | None
+    locks: tuple[Record, ...]
+    extended: bool
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Durations(_Result):
+    """The spread of some waits or holds."""
+
+    total_seconds: float
+    median_seconds: float
+    p95_seconds: float
+    max_seconds: float
+
+
+class LockStats(_Result):
+    """The figures of one id. `held_share` is from 0 to 1."""
+
+    id: str
+    acquisitions: int
+    gave_up: int
+    waiting: Durations
+    holding: Durations
+    held_share: float
+
+
+class Totals(_Result):
+    """Over all ids. A request for several counts once."""
+
+    acquisitions: int
+    gave_up: int
+    waiting_seconds: float
+
+
+class Stats(_Result):
+    """The ids with the most waiting come first."""
+
+    since: str
+    locks: tuple[LockStats, ...]
+    totals: Totals
+
+
+_PARTS: dict[str, type[_Result]] = {
+    **dict.fromkeys(("lock", "locks", "holders"), Record),
+    **dict.fromkeys(("waiting", "holding"), Durations),
+    "waiters": Waiter,
+    "freezes": Freeze,
+    "queues": Queue,
+    "entries": Entry,
+    "totals": Totals,
+}
 
 
 class _PythonLog(_Log):
@@ -4391,7 +8606,8 @@ class _PythonLog(_Log):
         self._logger.info("%s", _printable(text))
 
     def warn(self, text: str) -> None:
-        self._logger.warning("%s", _printable(text))
+        with contextlib.suppress(TimeoutError):  # a handler that blocks must not hold up a renewal
+            _in_background(lambda: self._logger.warning("%s", _printable(text)))(0.5)
 
 
 def _as_time(value: Any) -> object:
@@ -4402,63 +8618,454 @@ def _as_time(value: Any) -> object:
     return "forever" if seconds == math.inf else seconds
 
 
-@contextlib.contextmanager
-def _holding(locks: _Locks, claim: _Claim, renew: bool, log: _Log) -> Iterator[Held]:
-    import threading
-
-    keeper, over = _Keeper(locks, claim, renew, log), threading.Event()
-    held = Held(keeper, -_stop_times(0, claim.request.lease or 0)[0] if renew else 0)
-    thread = threading.Thread(target=keeper.keep, args=(over.wait,), daemon=True)
-    thread.start()
-    taker = os.getpid()
-    try:
-        yield held
-    finally:
-        held._lost, held._ended = held.lost, True
-        if os.getpid() == taker:  # a forked child leaves the block too, while its parent is in it
-            over.set()
-            thread.join()
-            try:
-                keeper.release()
-            except MutexError as error:
-                log.warn(_stranded_text(keeper.held, locks.store, error))
-    if held.lost:
-        lock = keeper.held[0]
-        raise LockLost(_loss_text(keeper.loss or _Loss(lock, "unconfirmed", lock.expires)))
+def _python_options(**given: Any) -> _Options:
+    times = ("expiration", "max_wait", "poll_interval", "min_hold", "since")
+    given.update((name, _as_time(given.get(name))) for name in times)
+    if given.get("owner") is None:
+        given["owner"] = os.environ.get("MUTEX_OWNER")
+    return _Options(
+        given, lambda name: f"{name}=True" if name in ("reentrant", "inherit") else name
+    )
 
 
-@contextlib.contextmanager
-def _locking(
-    request: _Request, wait: _Wait, renew: bool, local: bool, profile: str | None
-) -> Iterator[Held]:
-    log = _PythonLog()
-    with contextlib.closing(_select_store(local, profile, log)[0]) as store:
-        locks = _Locks(store, log)
-        lease = request.lease or locks.traits().default_lease
-        claim = locks.acquire(request._replace(lease=lease), wait)
-        if not claim.acquired:
-            raise NotAcquired(_not_acquired_text(claim, store, "max_wait", "reentrant=True"))
-        with _holding(locks, claim, renew, log) as held:
-            yield held
+def _history_query(options: _Options, limit: int, since: int) -> _Query:
+    """An operand with a * in it is a pattern."""
+    operand = options.get("id", lambda value, _: _check_id(value), "") or None
+    lock_id, pattern = (None, operand) if "*" in (operand or "") else (operand, None)
+    limit = options.count("limit", 1, 1_000_000) or limit
+    return _Query(lock_id, limit, pattern, options.get("since", _parse_span, since))
 
 
-class _Block:
-    """Serves one `with`. As a decorator it would let a coroutine or a generator run unlocked."""
+def _stats_query(options: _Options) -> _Query:
+    query = _history_query(options, 0, 7 * 86400)
+    return query._replace(id=None, pattern=query.id or query.pattern)
 
-    def __init__(self, locking: contextlib.AbstractContextManager[Held]) -> None:
-        self._locking = locking
+
+def _own_request(options: _Options) -> tuple[_Request, int | None]:
+    """For unlock and renew."""
+    request, token = options.request(), options.count("token", 1)
+    if request.need < len(request.ids) and not (request.owner or token):
+        any_, slots, owner, by_token = map(options.spell, ("any", "slots", "owner", "token"))
+        raise UsageError(
+            f"{any_} and {slots} need {owner} or {by_token} here, to tell which is yours"
+        )
+    return request._replace(lease=options.lease(_DEFAULT_RENEWAL)), token
+
+
+def _not_acquired(claim: _Claim, store: _Store, options: _Options) -> NotAcquired:
+    error = NotAcquired(_not_acquired_text(claim, store, options.spell))
+    holder = _record_json(_blocker(claim), claim.state.now)
+    error.outcome, error.holder = _refusal_kind(claim), Record(holder) if holder else None
+    return error
+
+
+class _Connections:
+    """Lends each caller a store of its own, and keeps some for the next."""
+
+    def __init__(self, select: Callable[[_Log], _Store], keep: int) -> None:
+        self._select, self._keep = select, keep
+        self._idle: dict[
+            int, list[_Locks]
+        ] = {}  # by process: a child must not speak on its parent's
+
+    def take(self) -> _Locks:
+        with contextlib.suppress(IndexError):
+            return self._idle.setdefault(os.getpid(), []).pop()
+        log = _PythonLog()
+        return _Locks(self._select(log), log)
+
+    def give_back(self, locks: _Locks) -> None:
+        idle = self._idle.setdefault(os.getpid(), [])
+        if len(idle) < self._keep:
+            idle.append(locks)
+        else:
+            locks.store.close()
+
+    @contextlib.contextmanager
+    def lent(self, until_done: bool = True) -> Iterator[_Locks]:
+        """Unless `until_done`, the caller keeps it if all goes well."""
+        locks = None
+        try:
+            yield (locks := self.take())
+            locks = locks if until_done else None
+        except MutexError as error:
+            if type(error).__name__.startswith("_"):
+                raise MutexError(_explanation(error)) from None
+            raise
+        finally:
+            if locks:
+                self.give_back(locks)
+
+    def close(self) -> None:
+        self._keep = 0
+        for locks in self._idle.pop(os.getpid(), []):
+            locks.store.close()
+
+
+class _Cancelled(BaseException):
+    """The task that waits has been cancelled."""
+
+
+class _Cancellable(_Observer):
+    check_interval = 0.25
+
+    def __init__(self) -> None:
+        self.cancelled = False
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise _Cancelled
+
+
+def _off_loop(call: Callable[[], _T]) -> Future[_T]:
+    """On a thread of its own: waiters would use up the loop's executor."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    executor = ThreadPoolExecutor(1)
+    future = executor.submit(call)
+    executor.shutdown(wait=False)
+    return future
+
+
+_ENCLOSING: contextvars.ContextVar[tuple[Held, ...]] = contextvars.ContextVar("mutex", default=())
+
+
+class Held:
+    """A lock for one use: in `with`, in `async with`, or by acquire() and release().
+
+    Nothing can stop Python code from outside, so check `lost` between steps.
+    """
+
+    id: str
+    ids: tuple[str, ...]
+    token: int
+
+    def __init__(
+        self, connections: _Connections, options: _Options, on_lost: Callable[[Held], object] | None
+    ) -> None:
+        self._connections, self._options, self._on_lost = connections, options, on_lost
+        self._order = _build_order(options, _this_caller(sys.argv[0] if sys.argv else None), False)
+        if self._order.expiration == math.inf:
+            raise UsageError("expiration='never' would strand the lock after a crash; leave it out")
+        if on_lost is not None and not callable(on_lost):
+            raise UsageError("on_lost must be a function, which is called with the Held")
         self._entries = iter([True])  # next() is atomic, so only one thread gets in
+        self._exits: Iterator[bool] = iter([])
+        self._over = threading.Event()
+        self._pins: tuple[tuple[str, int], ...] = ()  # while it is held
+        self._lost = False
 
-    def __enter__(self) -> Held:
+    @property
+    def lost(self) -> bool:
+        """True for good once the lock is gone, or is about to be for want of a renewal."""
+        if self._pins and not self._lost:
+            overdue = _clock() >= self._keeper.deadline - self._margin
+            self._lost = overdue or self._keeper.loss is not None
+        return self._lost
+
+    @property
+    def env(self) -> dict[str, str]:
+        """Variables for a program that is started under the lock, as `mutex lock` sets them."""
+        return _program_variables(self._keeper.held, self._order.request.parents)
+
+    def _begin(self) -> None:
+        """In the caller's own thread or task, where the enclosing blocks are known."""
         if not next(self._entries, False):
             raise UsageError("this lock was entered before; call mutex.lock() for each `with`")
-        return self._locking.__enter__()
+        enclosing, request = tuple(it for it in _ENCLOSING.get() if it._pins), self._order.request
+        _ENCLOSING.set((*enclosing, self))
+        parents = request.parents + tuple(pin for held in enclosing for pin in held._pins)
+        # Anew, or a Held that was made before a fork would be the same request in every child.
+        attempt = os.urandom(16).hex()
+        caller, work = request.caller._replace(pid=os.getpid()), (_Work(attempt, False),)
+        request = request._replace(attempt=attempt, work=work, caller=caller, parents=parents)
+        self._order = self._order._replace(request=request)
 
-    def __exit__(self, *details: Any) -> None:
-        self._locking.__exit__(*details)
+    def _take(self, observer: _Observer) -> Held:
+        with self._connections.lent(until_done=False) as locks:
+            claim = _acquire(locks, self._order, observer)
+            if not claim.acquired:
+                raise _not_acquired(claim, locks.store, self._options)
+        self._locks, self._taker = locks, os.getpid()
+        self._keeper = keeper = _Keeper(locks, claim, self._order.renew)
+        self._margin = -_stop_times(0, claim.request.lease or 0)[0] * self._order.renew
+        self.ids, self.token = _ids_of(claim.locks), _fencing_token(claim.locks)
+        self.id, self._pins = self.ids[0], tuple(map(_pin_of, claim.locks))
+        self._thread = threading.Thread(target=keeper.keep, args=(self._over.wait,), daemon=True)
+        self._thread.start()
+        self._exits = iter([True])
+        if self._on_lost:
+            threading.Thread(target=self._watch, args=(self._on_lost,), daemon=True).start()
+        return self
+
+    def _watch(self, on_lost: Callable[[Held], object]) -> None:
+        """Apart from the keeper, which may be waiting for the store, and must not wait for this."""
+        while not self.lost:
+            if self._over.wait(0.05):
+                return
+        on_lost(self)
+
+    def _let_go(self) -> None:
+        if not next(self._exits, False):
+            return
+        self._lost, self._pins = self.lost, ()
+        if (
+            os.getpid() != self._taker
+        ):  # a forked child leaves the block too, while its parent is in it
+            self._lost = False
+            return
+        self._over.set()
+        self._thread.join()
+        keeper, locks = self._keeper, self._locks
+        try:
+            keeper.release()
+        except MutexError as error:
+            locks.log.warn(_stranded_text(keeper.held, locks.store, error))
+        self._connections.give_back(locks)
+        self._lost = self._lost or keeper.loss is not None
+
+    def _raise_loss(self) -> None:
+        if self._lost:
+            lock = self._keeper.held[0]
+            raise LockLost(
+                _loss_text(self._keeper.loss or _Loss(lock, "unconfirmed", lock.expires))
+            )
+
+    def acquire(self) -> Held:
+        """Waits for the lock, and renews it until release(). Raises NotAcquired."""
+        self._begin()
+        return self._take(_Observer())
+
+    def release(self) -> None:
+        """Gives the lock back, if it has not been. Raises LockLost if it was lost meanwhile."""
+        self._let_go()
+        self._raise_loss()
+
+    def __enter__(self) -> Held:
+        return self.acquire()
+
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        self._let_go()
+        if kind is None:
+            self._raise_loss()
+
+    async def __aenter__(self) -> Held:
+        import asyncio
+
+        self._begin()
+        observer = _Cancellable()
+        taking = _off_loop(lambda: self._take(observer))
+
+        def undo() -> None:
+            taking.exception()  # which waits for it
+            self._let_go()
+
+        try:
+            await asyncio.shield(asyncio.wrap_future(_off_loop(taking.exception)))
+        except asyncio.CancelledError:
+            observer.cancelled = True
+            await asyncio.shield(asyncio.wrap_future(_off_loop(undo)))
+            raise
+        return taking.result()
+
+    async def __aexit__(self, kind: object = None, *_: object) -> None:
+        import asyncio
+
+        await asyncio.shield(asyncio.wrap_future(_off_loop(self._let_go)))
+        if kind is None:
+            self._raise_loss()
 
     def __call__(self, function: object) -> NoReturn:
+        # As a decorator it would let a coroutine or a generator run unlocked.
         raise UsageError("mutex.lock() is no decorator; use it in a `with` inside the function")
+
+
+def _outcome(outcome: _Outcome, *good: str) -> Outcome:
+    records = [_record_json(lock, outcome.now) for lock in outcome.locks]
+    fields = {"ok": outcome.outcome in good, "id": outcome.id, "outcome": outcome.outcome}
+    return Outcome(
+        {
+            **fields,
+            "lock": next(iter(records), None),
+            "locks": records,
+            "extended": outcome.extended,
+        }
+    )
+
+
+class Client:
+    """A store, with connections that are kept for the next call. Safe across threads and forks.
+
+    The methods and their parameters are the commands and their options. A time is whole seconds,
+    text such as "15m", or a timedelta.
+    """
+
+    def __init__(
+        self, url: str | None = None, local: bool = False, profile: str | None = None
+    ) -> None:
+        if url is not None and (local or profile or not isinstance(url, str) or not _pasted(url)):
+            raise UsageError("url must be a store's URL, and goes with neither local nor profile")
+        self._connections = _Connections(
+            lambda log: (
+                _store_at(_pasted(url), log) if url else _select_store(local, profile, log)[0]
+            ),
+            8,
+        )
+
+    def close(self) -> None:
+        """Closes the idle connections. A lock that is held stays so, until it is released."""
+        self._connections.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def lock(
+        self,
+        id: str | None = None,
+        *,
+        all: Sequence[str] = (),
+        any: Sequence[str] = (),
+        slots: int | None = None,
+        reason: str = "",
+        owner: str | None = None,
+        expiration: _Time | None = None,
+        max_wait: _Time = -1,
+        poll_interval: _Time = _DEFAULT_POLL,
+        reentrant: bool = False,
+        renew: bool = True,
+        shared: bool = False,
+        priority: int = 0,
+        supersede: int | None = None,
+        inherit: bool = False,
+        min_hold: _Time | None = None,
+        on_lost: Callable[[Held], object] | None = None,
+    ) -> Held:
+        """As mutex.lock(), in this client's store."""
+        given = {**locals(), "all": _listed_ids(all), "any": _listed_ids(any)}
+        return Held(self._connections, _python_options(**given), on_lost)
+
+    def status(self, id: str, *, token: int | None = None) -> Status:
+        """With a token, `held` says whether that acquisition stands."""
+        lock_id, token = _check_id(id), _python_options(token=token).count("token", 1)
+        with self._connections.lent() as locks:
+            return Status(_status_json(locks.status(lock_id), token))
+
+    def list(self, pattern: str | None = None, *, owner: str | None = None) -> Listing:
+        """Every lock, or those whose id matches a pattern, in which * stands for anything."""
+        owner, pattern = _check_owner(owner), None if pattern is None else _check_pattern(pattern)
+        with self._connections.lent() as locks:
+            return Listing(_list_json(locks.listing(owner, pattern), owner))
+
+    def history(
+        self, id: str | None = None, *, limit: int = 20, since: _Time | None = None
+    ) -> History:
+        """Of one id, of those that match a pattern, or of all."""
+        options = _python_options(id=id, limit=limit, since=since)
+        query = _history_query(options, limit, _Query().since)
+        with self._connections.lent() as locks:
+            entries = [_entry_json(entry) for entry in locks.history(query)]
+            freezes = [_freeze_json(freeze) for freeze in locks.freezes(query)]
+        return History({"id": id, "count": len(entries), "entries": entries, "freezes": freezes})
+
+    def stats(self, pattern: str | None = None, *, since: _Time = "7d") -> Stats:
+        """Which locks cost the most waiting."""
+        query = _stats_query(_python_options(id=pattern, since=since))
+        with self._connections.lent() as locks:
+            return Stats(_stats_json(locks.usage(query), query))
+
+    def wait(
+        self, id: str, *, max_wait: _Time = "forever", poll_interval: _Time = _DEFAULT_POLL
+    ) -> None:
+        """Returns when the lock is free, and takes nothing. Raises NotAcquired."""
+        options = _python_options(id=id, max_wait=max_wait, poll_interval=poll_interval)
+        order = _build_watch(options)
+        with self._connections.lent() as locks:
+            if not (claim := _acquire(locks, order, None, "wait")).acquired:
+                raise _not_acquired(claim, locks.store, options)
+
+    def renew(
+        self,
+        id: str,
+        *,
+        expiration: _Time = "1h",
+        owner: str | None = None,
+        token: int | None = None,
+    ) -> Outcome:
+        """Lengthens a live lease."""
+        options = _python_options(id=id, expiration=expiration, owner=owner, token=token)
+        with self._connections.lent() as locks:
+            return _outcome(locks.renew(*_own_request(options)), "renewed")
+
+    def unlock(self, id: str, *, owner: str | None = None, token: int | None = None) -> Outcome:
+        """Gives a lock back. A wrapped program under it is stopped first."""
+        request, token = _own_request(_python_options(id=id, owner=owner, token=token))
+        with self._connections.lent() as locks:
+            outcome = locks.unlock(request, token, _clock() + _DEFAULT_LEASE)
+            if outcome.forced:
+                locks.log.warn(_forced_text(outcome))
+        return _outcome(outcome, "unlocked", "not-found")
+
+    def break_lock(
+        self,
+        id: str,
+        reason: str,
+        *,
+        max_wait: _Time = "forever",
+        now: bool = False,
+        token: int | None = None,
+    ) -> Outcome:
+        """Takes a lock from whoever has it, and waits until their work has stopped."""
+        options = _python_options(id=id, reason=reason, max_wait=max_wait, now=now, token=token)
+        with self._connections.lent() as locks:
+            return _outcome(_break(locks, options), "broken", "not-found")
+
+    def freeze(
+        self,
+        pattern: str,
+        reason: str,
+        *,
+        expiration: _Time | None = None,
+        allow: Sequence[str] = (),
+    ) -> Freeze:
+        """Keeps everyone but the owners in `allow` from the ids that match."""
+        options = _python_options(
+            id=pattern, reason=reason, expiration=expiration, allow=_listed_ids(allow)
+        )
+        with self._connections.lent() as locks:
+            return Freeze(_freeze_json(locks.freeze(options.freeze(), options.lease(None))[0]))
+
+    def thaw(self, pattern: str) -> tuple[Freeze, ...]:
+        """Ends the freeze of this very pattern. Returns it, or nothing if there was none."""
+        pattern, by = _check_pattern(pattern), _signature(_python_options().owner())
+        with self._connections.lent() as locks:
+            return tuple(Freeze(_freeze_json(freeze)) for freeze in locks.thaw(pattern, by)[0])
+
+
+def _listed_ids(ids: Iterable[str]) -> Sequence[str]:
+    if not isinstance(ids, Iterable):
+        raise UsageError(f"all, any and allow take a list, not {type(ids).__name__}")
+    return ids if isinstance(ids, str) else list(ids)
+
+
+def _break(locks: _Locks, options: _Options) -> _Outcome:
+    request = options.request()._replace(reason=options.required_reason())
+    max_wait, say = (
+        options.max_wait(math.inf),
+        functools.cache(locks.log.say),
+    )
+    outcome = locks.break_lock(
+        request,
+        options.count("token", 1),
+        options.switch("now"),
+        _DEFAULT_LEASE if max_wait is None else max_wait,
+        lambda pending, now: say(f"Waiting for {_pending_text(pending, now)}"),
+    )
+    if outcome.forced:
+        locks.log.warn(_forced_text(outcome))
+    return outcome
 
 
 def lock(
@@ -4469,31 +9076,28 @@ def lock(
     slots: int | None = None,
     reason: str = "",
     owner: str | None = None,
-    expiration: float | str | timedelta | None = None,
-    max_wait: float | str | timedelta = -1,
-    poll_interval: float | str | timedelta = _DEFAULT_POLL,
+    expiration: _Time | None = None,
+    max_wait: _Time = -1,
+    poll_interval: _Time = _DEFAULT_POLL,
     reentrant: bool = False,
     renew: bool = True,
     local: bool = False,
     profile: str | None = None,
-) -> contextlib.AbstractContextManager[Held]:
-    """Holds a lock for the length of a `with` block, in any thread.
+    shared: bool = False,
+    priority: int = 0,
+    supersede: int | None = None,
+    inherit: bool = False,
+    min_hold: _Time | None = None,
+    on_lost: Callable[[Held], object] | None = None,
+) -> Held:
+    """A lock for the length of a `with` or `async with` block, on a connection of its own.
 
     The parameters are the options of `mutex lock`. Raises NotAcquired on entry, and LockLost on
-    exit if the lock was lost meanwhile.
+    exit if the lock was lost meanwhile. `on_lost` is called, in another thread, when it is.
     """
-    if isinstance(all, str) or isinstance(any, str):
-        raise UsageError("all and any take a list of ids, not one string")
-    ids, need = _several([] if id is None else [id], list(all), list(any), slots)
-    owner = _check_owner(os.environ.get("MUTEX_OWNER") if owner is None else owner)
-    request = _new_request(ids, need, owner, reason, bool(reentrant))
-    lease = None if expiration is None else _parse_lease(_as_time(expiration), "expiration")
-    if expiration is not None and lease is None:
-        raise UsageError("expiration='never' would strand the lock after a crash; leave it out")
-    poll = _parse_poll(_as_time(poll_interval), "poll_interval")
-    wait = _Wait(_parse_max_wait(_as_time(max_wait), "max_wait"), poll)
-    request = request._replace(lease=lease, renewing=bool(renew and not reentrant))
-    return _Block(_locking(request, wait, renew, local, profile))
+    given = {**locals(), "all": _listed_ids(all), "any": _listed_ids(any)}
+    connections = _Connections(lambda log: _select_store(local, profile, log)[0], 0)
+    return Held(connections, _python_options(**given), on_lost)
 
 
 # ==================================================================================================
@@ -4561,21 +9165,33 @@ def _event_issue() -> dict[str, Any] | None:
 class _PullRequest:
     def __init__(self, number: int) -> None:
         self._api = _github_api()
-        self._issues = f"/repos/{os.environ.get('GITHUB_REPOSITORY')}/issues"
+        self._repository = f"/repos/{os.environ.get('GITHUB_REPOSITORY')}"
         self._number = number
         self._until = _clock() + _NOTICE_PATIENCE
 
     def _call(self, method: str, path: str, body: object = None) -> _Answer:
-        return _call_patiently(self._api, method, f"{self._issues}/{path}", body, self._until)
+        return _call_patiently(self._api, method, f"{self._repository}/{path}", body, self._until)
 
     def current(self) -> dict[str, Any]:
-        return dict(self._call("GET", str(self._number)).body)
+        return dict(self._call("GET", f"pulls/{self._number}").body)
+
+    def is_trusted(self, text: dict[str, Any]) -> bool:
+        """Whether a comment's or a description's author is one of the repository's own people."""
+        from urllib.parse import quote
+
+        if _is_associated(text):
+            return True
+        # A member who keeps that private shows as NONE.
+        with contextlib.suppress(MutexError):
+            answer = self._call("GET", f"collaborators/{quote(_author(text), safe='')}/permission")
+            return answer.body.get("permission") in ("admin", "write")
+        return False
 
     def comments(self) -> Iterator[dict[str, Any]]:
         page, more = 0, True
         while more:
             page += 1
-            answer = self._call("GET", f"{self._number}/comments?per_page=100&page={page}")
+            answer = self._call("GET", f"issues/{self._number}/comments?per_page=100&page={page}")
             more = 'rel="next"' in answer.headers.get("link", "")
             yield from answer.body
 
@@ -4586,16 +9202,20 @@ class _PullRequest:
         heading, *details = _notice_lines(notice, _code_span)
         body = {"body": "\n".join([dated, heading, "", *(f"- {line}" for line in details)])}
         for comment in self.comments():
-            ours = (comment["user"] or {}).get("type") == "Bot" or _is_trusted(comment)
+            ours = (comment["user"] or {}).get("type") == "Bot" or _is_associated(comment)
             if ours and (comment.get("body") or "").startswith(mark):
                 if comment["body"][: len(dated)] <= dated:
-                    self._call("PATCH", f"comments/{comment['id']}", body)
+                    self._call("PATCH", f"issues/comments/{comment['id']}", body)
                 return
-        self._call("POST", f"{self._number}/comments", body)
+        self._call("POST", f"issues/{self._number}/comments", body)
 
 
-def _is_trusted(comment: dict[str, Any]) -> bool:
-    return comment.get("author_association") in _TRUSTED
+def _is_associated(text: dict[str, Any]) -> bool:
+    return text.get("author_association") in _TRUSTED
+
+
+def _author(text: dict[str, Any]) -> str:
+    return str((text.get("user") or {}).get("login") or "ghost")
 
 
 def _asks_to_skip(markdown: str | None) -> bool:
@@ -4611,24 +9231,41 @@ def _skip_reason(log: _Log) -> str | None:
     if issue is None:
         return None
     try:
-        pull_request = _PullRequest(issue["number"])
-        # A re-run's event still has the labels and the description of the first run.
-        with contextlib.suppress(MutexError):
-            issue = pull_request.current()
-        for comment in pull_request.comments():
-            body = comment.get("body") or ""
-            if _asks_to_skip(body) and not body.startswith(_COMMENT_MARK):
-                author = (comment["user"] or {}).get("login")
-                if _is_trusted(comment):
-                    return f"is in a comment by {author}"
-                log.say(
-                    f"Ignoring {_SKIP_WORD} from {author}: not an owner, member or collaborator"
-                )
+        issue = _PullRequest(issue["number"]).current() or issue
     except MutexError as error:
-        log.warn(f"could not read the pull request's comments to look for {_SKIP_WORD}: {error}")
+        # A re-run's event still has the labels and the description of the first run.
+        stale = _run_attempt() > 1
+        going_by = "they do not count in a re-run" if stale else "going by those in the event"
+        log.warn(
+            f"could not read the pull request's labels and description, which needs "
+            f"`pull-requests: read`: {error}; {going_by}"
+        )
+        issue = {"number": issue["number"]} if stale else issue
     if any(label["name"] == _SKIP_WORD for label in issue.get("labels") or ()):
         return "is a label on the pull request"
-    return "is in the pull request's description" if _asks_to_skip(issue.get("body")) else None
+    try:
+        pull_request = _PullRequest(issue["number"])
+        if _skips(issue, pull_request, log):
+            return "is in the pull request's description"
+        for comment in pull_request.comments():
+            if _skips(comment, pull_request, log):
+                return f"is in a comment by {_author(comment)}"
+    except MutexError as error:
+        log.warn(f"could not read the pull request's comments to look for {_SKIP_WORD}: {error}")
+    return None
+
+
+def _skips(text: dict[str, Any], pull_request: _PullRequest, log: _Log) -> bool:
+    body = text.get("body") or ""
+    if not _asks_to_skip(body) or body.startswith(_COMMENT_MARK):
+        return False
+    if not (trusted := pull_request.is_trusted(text)):
+        log.say(f"Ignoring {_SKIP_WORD} from {_author(text)}: not an owner, member or collaborator")
+    return trusted
+
+
+def _run_attempt() -> int:
+    return int(os.environ.get("GITHUB_RUN_ATTEMPT") or 1)
 
 
 def _tell_pull_request(notice: _Notice) -> None:
@@ -4683,6 +9320,8 @@ _TWINS = {
     "expiration": "stale_threshold",
     "fail-on-timeout": "fail_on_timeout",
 }
+_ACTION_COMMANDS = ("lock", "unlock", "check", "wait", "break", "freeze", "thaw")
+_RUN_LEASE = "1h"  # nothing renews a run's lock between two jobs
 _ACTION_SECRETS = (_URL_VARIABLE, "GITHUB_TOKEN", "SLACK_BOT_TOKEN")
 
 
@@ -4734,21 +9373,33 @@ def _adopt_secrets() -> None:
 
 def _parse_switch(value: object, name: str) -> bool:
     if str(value).lower() not in ("true", "false"):
-        raise UsageError(f"{name} must be true or false, not '{value}'")
+        raise UsageError(f"{name} must be true or false, not {_quoted(value)}")
     return str(value).lower() == "true"
 
 
 def _parse_command(value: object, name: str) -> str:
     commands = {"acquire": "lock", "release": "unlock"}
     if not name.endswith("action"):
-        commands = {"lock": "lock", "unlock": "unlock", "check": "check", "release": "unlock"}
+        commands = {**{command: command for command in _ACTION_COMMANDS}, "release": "unlock"}
     if value not in commands:
-        raise UsageError(f"{name} must be one of {', '.join(commands)}, not '{value}'")
+        raise UsageError(f"{name} must be one of {', '.join(commands)}, not {_quoted(value)}")
     return commands[str(value)]
 
 
-def _parse_expiration(value: object, name: str) -> int | None:
-    return None if name.endswith("stale_threshold") and value == "0" else _parse_lease(value, name)
+def _parse_expiration(value: object, name: str) -> int | str:
+    endless = name.endswith("stale_threshold") and value == "0"
+    return (None if endless else _parse_lease(value, name)) or "never"
+
+
+def _parse_wait(value: object, name: str) -> object:
+    seconds = _parse_max_wait(value, name)
+    return {None: -1, math.inf: "forever"}.get(seconds, seconds)
+
+
+def _parse_scope(value: object, name: str) -> bool:
+    if value not in ("job", "run"):
+        raise UsageError(f"{name} must be job or run, not {_quoted(value)}")
+    return value == "run"
 
 
 def _parse_id(value: object, name: str) -> str:
@@ -4767,46 +9418,53 @@ def _input(name: str, parse: Callable[[str, str], Any], default: object) -> Any:
     return values[0] if values else default
 
 
-def _input_ids() -> tuple[tuple[str, ...], int]:
-    lock_id = _input("id", _parse_id, "")
-    every, some = (
-        [line.strip() for line in _raw_input(name).split("\n") if line.strip()]
-        for name in ("all", "any")
-    )
-    how = "write one bare id a line, with no commas, dashes, quotes, brackets or comments"
-    for line in every + some:
+def _input_lines(name: str) -> list[str]:
+    lines = [line.strip() for line in _raw_input(name).split("\n") if line.strip()]
+    what = "owner" if name == "allow" else "id"
+    how = f"write one bare {what} a line, with no commas, dashes, quotes, brackets or comments"
+    for line in lines:
         if re.search(r"""^[-*] |^[#["']| #""", line):
-            raise UsageError(f"'{line}' reads as YAML, but all and any are plain text; {how}")
-    _check_typed_list(every or some, how)
-    if not (lock_id or every or some):
+            raise UsageError(f"{_quoted(line)} reads as YAML, but {name} is plain text; {how}")
+    _check_typed_list(lines if what == "id" else [it for it in lines if "," in it], how)
+    return lines
+
+
+def _input_ids() -> dict[str, Any]:
+    given = {
+        "id": _input("id", _parse_id, None),
+        "all": _input_lines("all"),
+        "any": _input_lines("any"),
+    }
+    if not any(given.values()):
         name = "lock_name" if _raw_input("action") else "id"
         raise UsageError(f"the input {name} is missing, and all and any are empty")
-    return _several([lock_id] if lock_id else [], every, some, _raw_input("slots") or None)
+    return {**given, "slots": _raw_input("slots") or None}
 
 
 class _Inputs(NamedTuple):
     command: str
+    options: _Options
     request: _Request
-    wait: _Wait
     on_refs: bool  # spelled as for action-lock, which means this repository's git refs
-    own_lease: bool
-    renew: bool
+    for_run: bool  # scope: run
     auto_release: bool
     fail_on_timeout: bool
+    fail_on_superseded: bool
     comment_on: int | None  # a pull request
     slack_channel: str
 
 
-def _read_inputs(workflow: _Workflow) -> _Inputs:
-    on_refs = bool(_raw_input("action") or _raw_input("lock_name"))
-    command = _input("command", _parse_command, "")
+def _input_command(on_refs: bool) -> str:
+    named = not on_refs and any(map(_raw_input, ("id", "all", "any")))
+    command: str = _input("command", _parse_command, "lock" * named)
     if not command:
         raise UsageError(f"the input {'action' if on_refs else 'command'} is missing")
-    if _raw_input("command") == "release":
-        workflow.warn("command: release is deprecated; write command: unlock")
+    return command
+
+
+def _check_store_inputs(on_refs: bool, workflow: _Workflow) -> None:
     if len({_raw_input("token"), _raw_input("GITHUB_TOKEN")} - {""}) > 1:
         raise UsageError("the inputs GITHUB_TOKEN and token contradict each other; give one")
-    owner, reentrant = _check_owner(_raw_input("owner")), _input("reentrant", _parse_switch, False)
     if on_refs and _raw_input(_URL_VARIABLE):
         raise UsageError(
             f"action and lock_name use git refs; the input {_URL_VARIABLE} needs command and id"
@@ -4816,16 +9474,51 @@ def _read_inputs(workflow: _Workflow) -> _Inputs:
             f"the input {_URL_VARIABLE} is ignored, because the environment has another; jobs that "
             "use different stores do not exclude each other"
         )
+
+
+def _input_options(on_refs: bool, for_run: bool) -> _Options:
+    plain = ("owner", "reason", "priority", "supersede", "min-hold")
+    switches = ("reentrant", "shared", "renew", "now")
+    given = {
+        **_input_ids(),
+        **{name.replace("-", "_"): _raw_input(name) or None for name in plain},
+        **{name: _input(name, _parse_switch, None) for name in switches},
+        "expiration": _input("expiration", _parse_expiration, _RUN_LEASE if for_run else None),
+        "max_wait": _input("max-wait", _parse_wait, 300 if on_refs else None),
+        "poll_interval": _input("poll-interval", _parse_seconds, None),
+        "token": _raw_input("fencing-token") or None,
+        "allow": _input_lines("allow"),
+    }
+    if for_run:
+        for name in ("owner", "shared", "min_hold"):
+            if given[name]:
+                raise UsageError(f"the input {name.replace('_', '-')} does not go with scope: run")
+        given.update(owner=f"{_run_url()}/attempts/{_run_attempt()}", reentrant=True)
+    elif given["token"] and _input_command(on_refs) != "break":
+        raise UsageError("the input fencing-token goes with scope: run, or with break")
+    names = {"token": "fencing-token", "max_wait": "timeout" if on_refs else "max-wait"}
+    names["inherit"] = "owner with reentrant"
+    return _Options(given, lambda name: f"the input {names.get(name, name.replace('_', '-'))}")
+
+
+def _read_inputs(workflow: _Workflow) -> _Inputs:
+    on_refs = bool(_raw_input("action") or _raw_input("lock_name"))
+    command, for_run = _input_command(on_refs), _input("scope", _parse_scope, False)
+    if _raw_input("command") == "release":
+        workflow.warn("command: release is deprecated; write command: unlock")
+    _check_store_inputs(on_refs, workflow)
+    options = _input_options(on_refs, for_run)
+    if command in ("wait", "break", "freeze", "thaw") and any(
+        map(_raw_input, ("all", "any", "slots"))
+    ):
+        raise UsageError(f"{command} takes the input id, and none of all, any and slots")
+    reentrant = options.switch("reentrant")
     auto_release = _input("auto-release", _parse_switch, not on_refs and not reentrant)
     if auto_release and reentrant:
         raise UsageError(
-            "the inputs auto-release and reentrant contradict each other: only an unlock step "
-            "gives a reentrant lock back"
+            f"the inputs auto-release and {'scope' if for_run else 'reentrant'} contradict each "
+            "other: such a lock outlasts the job, until an unlock step gives it back"
         )
-    request = _new_request(*_input_ids(), owner, _raw_input("reason"), reentrant)
-    lease = _input("expiration", _parse_expiration, 0)
-    seconds = _input("max-wait", _parse_max_wait, 300 if on_refs else None)
-    poll = _input("poll-interval", _parse_poll, _DEFAULT_POLL)
     channel = _raw_input("slack-channel")
     if channel and not os.environ["SLACK_BOT_TOKEN"]:
         workflow.warn("slack-channel is set but SLACK_BOT_TOKEN is not, so Slack is told nothing")
@@ -4833,22 +9526,68 @@ def _read_inputs(workflow: _Workflow) -> _Inputs:
     issue = None if _input("disable-pr-updates", _parse_switch, on_refs) else _event_issue()
     return _Inputs(
         command,
-        request._replace(lease=lease),
-        _Wait(seconds, poll, patient=seconds is None),
+        options,
+        options.request(),
         on_refs,
-        own_lease=lease != 0,
-        renew=_input("renew", _parse_switch, True),
-        auto_release=auto_release,
+        for_run,
+        auto_release,
         fail_on_timeout=_input("fail-on-timeout", _parse_switch, True),
+        fail_on_superseded=_input("fail-on-superseded", _parse_switch, True),
         comment_on=issue["number"] if issue else None,
         slack_channel=channel,
     )
 
 
+class _Asked(NamedTuple):
+    """What the post step and the keeper need to know of a lock step."""
+
+    request: _Request
+    store: str
+    on_refs: bool
+    auto_release: bool
+    comment_on: int | None
+    slack_channel: str
+
+
+# The files of a step, apart from those that hold a plain value.
+_STEP_FILES = {
+    "asked": _Layout(
+        _Asked,
+        {"request": _REQUEST.codec(), "store": _STORED, "on_refs": _BOOLEAN}
+        | {"auto_release": _BOOLEAN, "comment_on": _ANY_INTEGER, "slack_channel": _STORED},
+    ).codec(),
+    "held": _Layout(
+        functools.partial(_Claim, state=_State(()), acquired=True),
+        {"request": _REQUEST.codec(), "locks": _many(_LOCK.codec()), "deadline": _NUMBER}
+        | {"min_hold": _INTEGER, "hold_ends": _NUMBER},
+    ).codec(),
+    "lost": _Layout(
+        _Loss,
+        {"lock": _LOCK.codec(), "fate": _STORED, "when": _INTEGER, "cause": _optional(_ENDING)},
+    ).codec(),
+    "notice": _many(
+        _Layout(
+            _Notice,
+            {"event": _STORED, "lock": _LOCK.codec(), "run": _ANY_TEXT}
+            | {"pull_request": _ANY_INTEGER, "slack_channel": _STORED},
+        ).codec()
+    ),
+}
+
+
+def _when_unshared(call: Callable[[], _T]) -> _T:
+    """Windows refuses to replace a file while it is open, and to open it meanwhile."""
+    for _ in range(200 if sys.platform == "win32" else 0):
+        with contextlib.suppress(PermissionError):
+            return call()
+        time.sleep(0.01)
+    return call()
+
+
 class _Step:
     """The folder of one use of the Action. Its files, in the order that they appear:
 
-    python   the interpreter, for the post step
+    python   the interpreter, for the post step          runner   the job's process
     tried    the ids that a lock step asked for          skipped  why it did not go on
     asked    its request, before anything is sent        held     its claim
     lost     what the keeper found                       over     the keeper's cue to go
@@ -4858,18 +9597,22 @@ class _Step:
     def __init__(self, folder: str) -> None:
         self.folder = folder
 
+    def _codec(self, name: str) -> _Codec:
+        return _STEP_FILES.get(name.rpartition(".")[2], _Codec(lambda value: value))
+
     def read(self, name: str) -> Any:
+        path = os.path.join(self.folder, name)
         try:
-            with open(os.path.join(self.folder, name), encoding="utf-8") as file:
-                return json.load(file)
+            with _when_unshared(lambda: open(path, encoding="utf-8")) as file:
+                return self._codec(name).read(json.load(file))
         except FileNotFoundError:
             return None
 
     def write(self, name: str, value: object) -> None:
         path = os.path.join(self.folder, name)
         with open(f"{path}.draft", "w", encoding="utf-8") as file:
-            json.dump(value, file)
-        os.replace(f"{path}.draft", path)
+            json.dump(self._codec(name).write(value), file)
+        _when_unshared(lambda: os.replace(f"{path}.draft", path))
 
     def job(self) -> list[_Step]:
         """Every use of the Action in this job so far."""
@@ -4878,19 +9621,17 @@ class _Step:
 
     def claim(self) -> _Claim | None:
         """What this step took, until it has been given back or left behind."""
-        held = self.read("held")
-        if held is None or self.read("over"):
-            return None
-        request = _decode("_Request", self.read("asked")["request"])
-        locks = _decode("tuple[_Lock, ...]", held["locks"])
-        return _Claim(request, _State(request.ids), True, locks, held["deadline"])
+        return None if self.read("over") else self.read("held")
+
+    def job_locks(self) -> list[_Lock]:
+        return [lock for claim in map(_Step.claim, self.job()) if claim for lock in claim.locks]
 
     def has_ended(self, runner: int | None) -> bool:
         runner_gone = runner and not _send(runner, 0)
         return bool(runner_gone or self.read("over") or not os.path.isdir(self.folder))
 
     def locks(self, log: _Log) -> _Locks:
-        return _Locks(_action_locks(self.read("asked")["on_refs"], log).store, log, reached=True)
+        return _Locks(_action_locks(self.read("asked").on_refs, log).store, log, reached=True)
 
     def notices(self) -> list[str]:
         """The job's notices, oldest first, as paths."""
@@ -4920,7 +9661,7 @@ def _await_notices(paths: Iterable[str]) -> Iterator[str]:
 
 def _deliver_notice(path: str) -> None:
     step, name = _Step(os.path.dirname(path)), os.path.basename(path)
-    notices = [_Notice(event, _Lock(*lock), *rest) for event, lock, *rest in step.read(name)]
+    notices = step.read(name)
     queue = step.notices()
     list(_await_notices(queue[: queue.index(path)][-1:]))  # taken comes before released
 
@@ -4948,22 +9689,23 @@ def _runner_process() -> int | None:
 
 
 def _keep_for_job(step: _Step) -> None:
-    held, claim = step.read("held"), step.claim()
+    claim, runner = step.claim(), step.read("runner")
     if claim is None:
         return
-    keeper = _Keeper(step.locks(_Log()), claim, True, _Log())
+    keeper, noted = _Keeper(step.locks(_Log()), claim, True), claim.deadline
 
     def note(name: str, value: object) -> None:
         with contextlib.suppress(OSError):  # a job that fills the disk still needs its lock
             step.write(name, value)
 
     def done(seconds: float) -> bool:
+        nonlocal noted
         # The latest expiry is what tells a lock that was unlocked from one that ran out.
-        if keeper.deadline != held["deadline"]:
-            held.update(locks=keeper.held, deadline=keeper.deadline)
-            note("held", held)
+        if keeper.deadline != noted:
+            noted = keeper.deadline
+            note("held", claim._replace(locks=keeper.held, deadline=noted))
         time.sleep(min(seconds, 0.25))
-        return step.has_ended(held["runner"])
+        return step.has_ended(runner)
 
     def on_loss(loss: _Loss) -> None:
         if loss.fate != "not-found" or not step.read("lost"):
@@ -4972,8 +9714,113 @@ def _keep_for_job(step: _Step) -> None:
     keeper.keep(done, on_loss)
 
 
+class _FinishedRuns(_Observer):
+    """Frees the lock of a workflow run that GitHub says is over, so no run needs a clean-up job."""
+
+    def __init__(self, locks: _Locks) -> None:
+        self._locks = locks
+        self._asked: dict[str, float] = {}  # when, by owner
+
+    def _is_over(self, owner: str, interval: float) -> bool:
+        # Only ids come from the stored text. The token goes to the configured API alone.
+        server = re.escape(os.environ.get("GITHUB_SERVER_URL") or "https://github.com")
+        path = r"(/[\w-]+/[\w.-]*\w[\w.-]*/actions/runs/[0-9]+)/attempts/([0-9]{1,6})"
+        run = re.fullmatch(server + path, owner, re.ASCII)
+        if run and owner.rpartition("/attempts/")[0] == _run_url():
+            return int(run[2]) < _run_attempt()
+        if not run or _clock() < self._asked.get(owner, -math.inf) + interval:
+            return False
+        self._asked[owner] = _clock()
+        try:
+            answer = _github_api().call("GET", f"/repos{run[1]}/attempts/{run[2]}", None, 3)
+        except MutexError as error:
+            self._locks.log.debug(f"cannot ask whether {owner} is over: {error}")
+            return False
+        known = answer.status == 200 and isinstance(answer.body, dict)  # 403 and 404 mean unknown
+        return known and answer.body.get("status") == "completed"
+
+    def clears_way(self, claim: _Claim) -> bool:
+        interval = 15 if _turns(claim.state, claim.request) <= 3 else 120  # for the quota's sake
+        holders = _holders(claim.state)
+        owners = {lock.owner for lock in holders if lock.owner and lock.token}
+        over = {owner for owner in owners if self._is_over(owner, interval)}
+        if not over:
+            return False
+        ending = _Ending("unlocked", _signature(), "its run had finished")
+        dropped = self._locks.drop(tuple(it for it in holders if it.owner in over), ending).changed
+        for lock in dropped:
+            self._locks.log.say(f"Freed '{lock.id}', since the run {lock.owner} has finished")
+        return bool(dropped)
+
+
+class _JobsWait(_FinishedRuns):
+    """A step's part in its wait."""
+
+    shows_slots = True
+
+    def __init__(self, locks: _Locks, step: _Step, workflow: _Workflow, options: _Options) -> None:
+        super().__init__(locks)
+        self._step, self._workflow, self._options = step, workflow, options
+        self.runner = _runner_process()
+        self.waited_for: dict[tuple[str, int], _Lock] = {}
+
+    def check(self) -> None:
+        # No signal comes from a runner that has died, or into a container.
+        if self._step.has_ended(self.runner):
+            raise _Interrupted(signal.SIGTERM)
+
+    def refused(self, claim: _Claim) -> None:
+        self._workflow.progress(_waiting_text(claim, self._options.spell), claim.waited)
+        if holder := _blocker(claim):
+            self.waited_for[holder.pin] = holder
+
+    def stops_clock(self, claim: _Claim) -> bool:
+        """Time behind running work does not count, unless that work may be waiting for this job."""
+        if self._options.max_wait(None) is not None:
+            return False
+        # With no expiry, nothing would end the wait behind a holder that has died.
+        running = [it for it in _holders(claim.state) if it.renewing and it.expires < _NEVER]
+        return bool(running) and not self._may_be_awaited(claim, running)
+
+    def _may_be_awaited(self, claim: _Claim, running: Sequence[_Lock]) -> bool:
+        held = _ids_of(self._step.job_locks())[:_MAX_IDS]
+        if not held:
+            return False
+        if set(held) & set(claim.request.ids) or not self._locks.traits().queued:
+            return True
+        with contextlib.suppress(_Unavailable):
+            places = {(lock.host, lock.url) for lock in running}
+            waiters = _live_waiters(self._locks.store.look(held, True).state)
+            return any(it.nested or (it.host, it.url) in places for it in waiters)
+        return False
+
+
+def _check_run_intact(locks: _Locks, request: _Request, token: int | None) -> _State:
+    """Raises if this attempt of the run has had the lock and lost it. Returns what it holds."""
+    state = locks.persist(lambda: locks.store.look(request.ids, False)).state
+    ours = tuple(lock for lock in state.locks if lock.owner == request.owner)
+    advice = "Others may have used it since an earlier job of this run; re-run all jobs"
+    if loss := _first_loss(state, ours):
+        raise LockLost(f"{_loss_text(loss)}. {advice}")
+    if "queries" in locks.traits().features:
+        query = _Query(None if request.ids[1:] else request.ids[0], 1000, owner=request.owner)
+        for entry in locks.history(query):
+            given_back = entry.ending == "released" or (
+                entry.cause and entry.cause.by == entry.owner
+            )
+            if entry.id in request.ids and entry.ending and not given_back:
+                fate = "expired" if _ending_of(entry) == "expired" else "not-found"
+                lock = _Lock(entry.id, entry.owner, "", entry.created, 0)
+                loss = _Loss(lock, fate, entry.ended or state.now, entry.cause)
+                raise LockLost(f"{_loss_text(loss)}. {advice}")
+    # A re-run is handed the outputs of the earlier attempt, whose token is rightly gone.
+    if token and _run_attempt() == 1 and not (ours and _fencing_token(ours) == token):
+        raise LockLost(f"this run no longer holds {_wanted(request)} with token {token}. {advice}")
+    return state._replace(locks=ours)
+
+
 class _Action:
-    """The step and its post step."""
+    """The step and its post step. A command is the method of its name."""
 
     def __init__(self, step: _Step, workflow: _Workflow) -> None:
         self._step, self._workflow = step, workflow
@@ -4981,11 +9828,12 @@ class _Action:
 
     def main(self) -> None:
         self._step.write("python", sys.executable)
-        if _raw_input("command") == "lock" or _raw_input("action") == "acquire":
+        commands = {_raw_input("command"), _raw_input("action")}
+        if commands & {"lock", "acquire"} or commands == {""}:
             # First of all, so that however this step ends, a later unlock frees nobody else's.
             spelled = [_raw_input(name) for name in ("id", "lock_name")]
             with contextlib.suppress(UsageError):
-                spelled += _input_ids()[0]
+                spelled += _Options(_input_ids()).request().ids
             self._step.write("tried", spelled)
         inputs = _read_inputs(self._workflow)
         if inputs.on_refs:
@@ -5009,11 +9857,11 @@ class _Action:
         """The same, in this step's store, and the largest claim first."""
         holding = self._holding(inputs)
         store = _action_locks(inputs.on_refs, _Log()).store.name if holding else ""
-        here = [(step, claim) for step, claim in holding if step.read("asked")["store"] == store]
+        here = [(step, claim) for step, claim in holding if step.read("asked").store == store]
         if holding and not here:
             raise ConfigError(
                 f"this job took {_wanted(inputs.request)} in another store, "
-                f"{holding[0][0].read('asked')['store']}; give this step the same"
+                f"{holding[0][0].read('asked').store}; give this step the same"
             )
         return sorted(here, key=lambda each: -len(each[1].locks))
 
@@ -5027,79 +9875,136 @@ class _Action:
     def _announce(self, event: str, locks: Iterable[_Lock], pull: int | None, channel: str) -> None:
         if pull or channel:
             name = f"{time.time_ns()}.notice"
-            self._step.write(name, [(event, lock, _run_url(), pull, channel) for lock in locks])
+            self._step.write(
+                name, [_Notice(event, lock, _run_url(), pull, channel) for lock in locks]
+            )
             path = os.path.join(self._step.folder, name)
-            _spawn_detached(["--action", "tell", path], self._step.folder)
+            self._spawn("tell", path)
+
+    def _spawn(self, role: str, path: str) -> None:
+        # As we were started, which may be from cached bytecode.
+        _spawn_detached(["--action", role, path], self._step.folder, os.path.abspath(sys.argv[0]))
+
+    def _export_held(self) -> None:
+        """For a later step's `mutex lock --inherit`."""
+        held = _held_variable(map(_pin_of, self._step.job_locks()))
+        self._workflow.append("GITHUB_ENV", f"{_HELD_VARIABLE}<<END\n{held}\nEND\n")
+
+    def _order(self, inputs: _Inputs) -> _Order:
+        caller = _Caller(_user_name(), None, _remark(os.environ.get("GITHUB_WORKFLOW")))
+        order = _build_order(inputs.options, caller, stoppable=False)
+        parents = tuple(map(_pin_of, self._step.job_locks()))
+        return order._replace(request=order.request._replace(renewing=order.renew, parents=parents))
 
     def _lock(self, inputs: _Inputs) -> None:
+        step, workflow, order = self._step, self._workflow, self._order(inputs)
         if self._skipped(inputs):
             return
-        step, workflow = self._step, self._workflow
-        locks = _action_locks(inputs.on_refs, workflow)
-        request = inputs.request._replace(renewing=inputs.renew)
-        if not inputs.own_lease:
-            request = request._replace(lease=locks.traits().default_lease)
-        # Behind its own lock, a job that waited its turn would wait for ever.
-        wait = inputs.wait._replace(patient=inputs.wait.patient and not self._holding(inputs))
-        step.write(
-            "asked",
-            {**inputs._asdict(), "request": request, "wait": None, "store": locks.store.name},
-        )
-        waited_for: dict[_Lock, None] = {}
-        runner = _runner_process()
-
-        def stop_if_orphaned() -> None:
-            # No signal comes from a runner that has died, or into a container.
-            if step.has_ended(runner):
-                locks.abandon(request)
-                raise _Interrupted(signal.SIGTERM)
-
-        def watch(claim: _Claim) -> None:
-            stop_if_orphaned()
-            workflow.progress(_waiting_text(claim, "the input reentrant"), claim.waited)
-            if holder := _blocker(claim):
-                waited_for[holder._replace(expires=0)] = None
-
-        claim = locks.acquire(request, wait, watch)
-        stop_if_orphaned()
+        locks, token = _action_locks(inputs.on_refs, workflow), inputs.options.count("token", 1)
+        if inputs.for_run:
+            _check_run_intact(locks, order.request, token)
+        settings = (inputs.on_refs, inputs.auto_release, inputs.comment_on, inputs.slack_channel)
+        step.write("asked", _Asked(order.request, locks.store.name, *settings))
+        wait = _JobsWait(locks, step, workflow, inputs.options)
+        claim = _acquire(locks, order, wait)
+        try:
+            wait.check()
+            if claim.acquired and inputs.for_run:  # it may have lapsed since we looked
+                _check_run_intact(locks, order.request, token)
+        except (_Interrupted, LockLost):
+            locks.abandon(claim.request)
+            raise
         if claim.acquired:
             _on_signals(lambda number: None)
-            step.write("held", {"locks": claim.locks, "deadline": claim.deadline, "runner": runner})
-            if inputs.renew and request.lease:
-                _spawn_detached(["--action", "renew", step.folder], step.folder)
+            step.write("runner", wait.runner)
+            step.write("held", claim._replace(deadline=min(claim.deadline, _NEVER)))
+            if order.renew and claim.request.lease:
+                self._spawn("renew", step.folder)
             workflow.say(_acquired_text(claim))
             self._announce("taken", claim.locks, inputs.comment_on, inputs.slack_channel)
-            self._output_held(claim)
-        self._summarise(claim, waited_for)
+            self._output_held(claim.locks)
+            self._export_held()
+        self._summarise(claim, wait.waited_for.values())
         if not claim.acquired:
             step.write("over", True)
-            option = f"the input {'timeout' if inputs.on_refs else 'max-wait'}"
-            text = _not_acquired_text(claim, locks.store, option, "the input reentrant")
-            if inputs.fail_on_timeout:
-                raise NotAcquired(text)
-            workflow.warn(text)
+            self._refused(claim, locks, inputs)
 
-    def _output_held(self, claim: _Claim) -> None:
-        self.outputs.update(status="locked", acquired="true", id="\n".join(_ids_of(claim.locks)))
-        self.outputs["fencing-token"] = _fencing_token(claim.locks)
+    def _refused(self, claim: _Claim, locks: _Locks, inputs: _Inputs) -> None:
+        error = _not_acquired(claim, locks.store, inputs.options)
+        superseded = error.outcome == "superseded"
+        self.outputs["status"] = "superseded" if superseded else "failed"
+        if inputs.fail_on_superseded if superseded else inputs.fail_on_timeout:
+            raise error
+        self._workflow.warn(str(error))
+
+    def _wait(self, inputs: _Inputs) -> None:
+        order, locks = _build_watch(inputs.options), _action_locks(inputs.on_refs, self._workflow)
+        claim = _acquire(
+            locks, order, _JobsWait(locks, self._step, self._workflow, inputs.options), "wait"
+        )
+        if not claim.acquired:
+            self._refused(claim, locks, inputs)
+            return
+        self._workflow.say(f"{_wanted(order.request)} is free")
+        self.outputs["status"] = "free"
+
+    def _break(self, inputs: _Inputs) -> None:
+        outcome = _break(_action_locks(inputs.on_refs, self._workflow), inputs.options)
+        text = _outcome_text(outcome, inputs.request, "break")
+        if outcome.outcome == "pending":
+            raise MutexError(text)
+        self._workflow.say(text)
+        self.outputs["status"] = "broken"
+
+    def _freeze(self, inputs: _Inputs) -> None:
+        freeze, lease = inputs.options.freeze(), inputs.options.lease(None)
+        freezes = _action_locks(inputs.on_refs, self._workflow).freeze(freeze, lease)
+        self._workflow.say(_frozen_text(freezes))
+        self.outputs["status"] = "frozen"
+
+    def _thaw(self, inputs: _Inputs) -> None:
+        pattern, by = inputs.request.ids[0], _signature(inputs.request.owner)
+        thawed, left = _action_locks(inputs.on_refs, self._workflow).thaw(pattern, by)
+        if left and not thawed:
+            raise MutexError(_thawed_text(pattern, thawed, left))
+        self._workflow.say(_thawed_text(pattern, thawed, left))
+        self.outputs["status"] = "thawed"
+
+    def _output_held(self, locks: Sequence[_Lock]) -> None:
+        self.outputs.update(status="locked", acquired="true", id="\n".join(_ids_of(locks)))
+        self.outputs["fencing-token"] = _fencing_token(locks)
 
     def _summarise(self, claim: _Claim, waited_for: Iterable[_Lock]) -> None:
         names = ", ".join(map(_code_span, _ids_of(claim.locks) or claim.request.ids))
         wait = f"after waiting {_span(claim.waited)}" if claim.waited else "without waiting"
         lines = [f"{'🔒 Took' if claim.acquired else 'Did not get'} {names} {wait}.", ""]
         for holder in waited_for:
-            link = re.fullmatch(r"https?://[\w./:%#?=&~+-]+", holder.url or "", re.ASCII)
-            lines.append(
-                f"- Waited for {_code_span(_who(holder))} {f'<{link[0]}>' if link else ''}"
-            )
+            link = _web_link(holder.url)
+            lines.append(f"- Waited for {_code_span(_who(holder))} {f'<{link}>' if link else ''}")
         self._workflow.append("GITHUB_STEP_SUMMARY", "\n".join(lines) + "\n")
 
-    def _recorded_loss(self, step: _Step) -> _Loss | None:
-        lost = step.read("lost")
-        return _Loss(_Lock(*lost[0]), *lost[1:]) if lost else None
+    def _runs_locks(self, inputs: _Inputs) -> tuple[_Locks, tuple[_Lock, ...]]:
+        locks = _action_locks(inputs.on_refs, self._workflow)
+        return locks, _check_run_intact(
+            locks, inputs.request, inputs.options.count("token", 1)
+        ).locks
+
+    def _check_run(self, inputs: _Inputs) -> None:
+        locks, held = self._runs_locks(inputs)
+        if len(held) < inputs.request.need:
+            if self._skipped(inputs):
+                return
+            raise LockLost(f"this run does not hold {_wanted(inputs.request)}")
+        if loss := locks.verify(held):
+            raise LockLost(_loss_text(loss))
+        self._workflow.say(f"This run still holds {_names(_ids_of(held))}")
+        self._output_held(held)
 
     def _check(self, inputs: _Inputs) -> None:
         holding = self._holding_here(inputs)
+        if inputs.for_run and not holding:
+            self._check_run(inputs)
+            return
         if not holding and any(step.read("skipped") for step in self._tried(inputs)):
             self._workflow.warn(f"not checking {_wanted(inputs.request)}: locking was skipped")
             self.outputs["status"] = "skipped"
@@ -5108,21 +10013,37 @@ class _Action:
         if len(held.intersection(inputs.request.ids)) < inputs.request.need:
             raise LockLost(f"this job does not hold {_wanted(inputs.request)}")
         for step, claim in holding:
-            loss = self._recorded_loss(step) or step.locks(self._workflow).verify(claim.locks)
+            loss = step.read("lost") or step.locks(self._workflow).verify(claim.locks)
             if loss:
                 raise LockLost(_loss_text(loss))
         self._workflow.say(f"This job still holds {_names(sorted(held))}")
-        self._output_held(holding[0][1])
+        self._output_held(holding[0][1].locks)
 
     def _unlock(self, inputs: _Inputs) -> None:
-        if not any(step.claim() for step in self._step.job()) and self._skipped(inputs):
+        # A job that only unlocks, and names whose lock, can free no stranger's: it is not skipped.
+        closes = inputs.request.owner and not self._tried(inputs)
+        if not (closes or self._step.job_locks()) and self._skipped(inputs):
             return
-        if self._tried(inputs):
+        if inputs.for_run and not self._holding(inputs):
+            self._unlock_runs(inputs)
+        elif self._tried(inputs):
             self._unlock_this_jobs(inputs)
+            self._export_held()
         elif not self._unlock_another_jobs(inputs):
             self.outputs["status"] = "skipped"
             return
         self.outputs["status"] = "released"
+
+    def _unlock_runs(self, inputs: _Inputs) -> None:
+        locks, held = self._runs_locks(inputs)
+        if not held:
+            self._workflow.say(f"This run does not hold {_wanted(inputs.request)}")
+            return
+        ending = _Ending("unlocked", inputs.request.owner)
+        if loss := locks.release(held, _clock() + _RELEASE_PATIENCE, ending)[1]:
+            raise LockLost(_loss_text(locks.explain(loss)))
+        self._workflow.say(f"Released {_names(_ids_of(held))}")
+        self._announce("released", held, inputs.comment_on, inputs.slack_channel)
 
     def _unlock_this_jobs(self, inputs: _Inputs) -> None:
         request, holding = inputs.request, self._holding_here(inputs)
@@ -5133,10 +10054,9 @@ class _Action:
                 )
         ended: set[tuple[str, int]] = set()  # steps that re-entered share an acquisition
         for step, claim in holding:
-            if locks := tuple(lock for lock in claim.locks if (lock.id, lock.created) not in ended):
-                # The second ending is for a lock that was re-entered.
-                self._end(step, claim._replace(locks=locks), "released", "unlocked")
-                ended.update((lock.id, lock.created) for lock in locks)
+            if locks := tuple(lock for lock in claim.locks if lock.pin not in ended):
+                self._end(step, claim._replace(locks=locks), unlock=True)
+                ended.update(map(_pin_of, locks))
             else:
                 step.write("over", True)
         held = {lock.id for _, claim in holding for lock in claim.locks}
@@ -5180,36 +10100,42 @@ class _Action:
                     f"if '{request.owner}' had it, that lease ran out and work may have overlapped"
                 )
             raise MutexError(f"'{holder.id}' is held by {_who(holder)}; {fix}")
+        if outcome.forced:
+            workflow.warn(_forced_text(outcome))
         workflow.say(_outcome_text(outcome, request, "unlock"))
         if outcome.locks:
             self._announce("released", outcome.locks, inputs.comment_on, inputs.slack_channel)
         return True
 
-    def _end(self, step: _Step, claim: _Claim, *endings: str) -> None:
-        """Stops keeping a claim. What none of the `endings` removes outlasts the job."""
+    def _end(self, step: _Step, claim: _Claim, unlock: bool) -> None:
+        """Stops keeping a claim. An unlock step frees even what would outlast the job."""
         locks, asked = step.locks(self._workflow), step.read("asked")
-        names, loss = _names(_ids_of(claim.locks)), self._recorded_loss(step)
+        names, loss = _names(_ids_of(claim.locks)), step.read("lost")
+        keep, until = not (unlock or asked.auto_release), _clock() + _RELEASE_PATIENCE
+        kept = claim.locks
         try:
-            kept = claim.locks
-            for ending in endings:
-                if kept:
-                    kept, found = locks.release(kept, _clock() + _RELEASE_PATIENCE, ending)
-                    loss = loss or found
-            if kept and not loss:
-                loss = locks.verify(kept, renewing=False)
+            kept, found = locks.let_go(
+                claim._replace(hold_ends=0) if unlock else claim, keep, 0 if keep else until
+            )
+            if kept and unlock:  # it was re-entered
+                ending = _Ending("unlocked", _signature(claim.request.owner))
+                kept, found = (), locks.release(kept, until, ending)[1] or found
+            loss = loss or found
         except MutexError as error:
-            if endings:
+            if not keep:
                 raise MutexError(_stranded_text(claim.locks, locks.store, error)) from None
             self._workflow.warn(f"{names} is still marked as in use by this job: {error}")
         step.write("over", True)
-        if loss or not kept:
+        if keep and not claim.request.renewing:  # it was left to run out, or to be unlocked
+            loss = None
+        if loss or not (kept or keep):
             event = "lost" if loss else "released"
-            self._announce(event, claim.locks, asked["comment_on"], asked["slack_channel"])
-        if loss and loss.fate != "not-found":
+            self._announce(event, claim.locks, asked.comment_on, asked.slack_channel)
+        if loss and (loss.fate != "not-found" or (loss.cause and loss.cause.how == "broken")):
             raise LockLost(_loss_text(loss))
         if loss:
             self._workflow.warn(_loss_text(loss))
-        else:
+        elif kept or not keep:
             self._workflow.say(f"{names} outlasts this job" if kept else f"Released {names}")
 
     def post(self) -> None:
@@ -5217,13 +10143,11 @@ class _Action:
         step = self._step
         asked, claim = step.read("asked"), step.claim()
         try:
-            if claim and asked["auto_release"]:
-                self._end(step, claim, "released")
-            elif claim and asked["renew"]:
-                self._end(step, claim)
-            elif asked and not claim and not step.read("over"):  # the step died on the way
+            if claim:
+                self._end(step, claim, unlock=False)
+            elif asked and not step.read("over"):  # the step died on the way
                 step.write("over", True)  # or it still waits, and must not take the lock after this
-                step.locks(self._workflow).abandon(_decode("_Request", asked["request"]))
+                step.locks(self._workflow).abandon(asked.request)
         finally:
             step.write("over", True)
             # Only the job's last post step waits for notices, when every lock has gone back.
@@ -5289,30 +10213,68 @@ class _Option(NamedTuple):
         return self.flags.split()[-1]
 
 
+class _Command(NamedTuple):
+    operands: str
+    summary: str
+    examples: tuple[str, ...] = ()
+
+
 _TAKING = "lock try-lock"
 _ACTING = f"{_TAKING} unlock renew"
 _WAITING = "lock unlock wait"
-_STORED = f"{_ACTING} wait status list prune history doctor"
+_USING_STORE = f"{_ACTING} wait status list prune history doctor break freeze thaw stats metrics"
 _OPTIONS = (
-    _Option("-r --reason", "TEXT", _TAKING, "why, for whoever finds the lock held"),
-    _Option("-o --owner", "NAME", f"{_ACTING} list", "whose lock (default: $MUTEX_OWNER)"),
-    _Option("-e --expiration", "TIME", f"{_TAKING} renew", "the lease, or never (60; renew: 1h)"),
-    _Option("-w --max-wait", "TIME", _WAITING, "or forever (default -1: as long as the lease)"),
+    _Option("-r --reason", "TEXT", f"{_TAKING} break freeze", "why, for whoever it affects"),
+    _Option(
+        "-o --owner",
+        "NAME",
+        f"{_ACTING} list break freeze thaw",
+        "whose lock, or who acts (default: $MUTEX_OWNER)",
+    ),
+    _Option(
+        "-e --expiration",
+        "TIME",
+        f"{_TAKING} renew freeze",
+        "the lease, or never (60; renew: 1h; freeze: never)",
+    ),
+    _Option(
+        "-w --max-wait",
+        "TIME",
+        f"{_WAITING} break",
+        "or forever (default -1: as long as the lease)",
+    ),
     _Option("-i --poll-interval", "TIME", _WAITING, "the longest gap between two looks (10)"),
     _Option("--all", "", _ACTING, "several ids: every one of them or none"),
     _Option("--any", "", _ACTING, "several ids: whichever is free first"),
     _Option("--slots", "N", _ACTING, "at most N holders; the same as --any ID#1 ... ID#N"),
+    _Option("--shared", "", _TAKING, "hold it together with other readers"),
+    _Option("--priority", "N", _TAKING, "0 to 9: wait ahead of every lower waiter (0)"),
+    _Option("--supersede", "N", "lock", "among waiters who give this, only the highest stays"),
+    _Option("--inherit", "", _TAKING, "run straight through a lock that an outer mutex holds"),
     _Option("--reentrant", "", _TAKING, "let the owner back in; never released automatically"),
+    _Option("--min-hold", "TIME", _TAKING, "keep it this long, even if the program ends sooner"),
+    _Option("--max-hold", "TIME", _TAKING, "stop a program that runs longer, and exit 124"),
     _Option("--no-renew", "", _TAKING, "do not renew under the program; implies --on-lost warn"),
     _Option("--on-lost", "stop|warn", _TAKING, "what a lost lock does to the program (stop)"),
     _Option("-E --conflict-exit-code", "N", _TAKING, "the exit code when not acquired (4)"),
-    _Option("--token", "N", "unlock renew", "act only on the acquisition with this token"),
+    _Option("--print-token", "", _TAKING, "print the fencing token, for a later --token"),
+    _Option("--token", "N", "unlock renew status break", "only the acquisition with this token"),
+    _Option("--now", "", "break", "free it at once, though its work may still be running"),
+    _Option("--allow", "OWNER", "freeze", "an owner who is let through; may be repeated"),
     _Option("--dry-run", "", "prune", "list what would go, and delete nothing"),
     _Option("--limit", "N", "history", "how many entries (20)"),
+    _Option("--since", "TIME", "history stats", "how far back (history: 30d; stats: 7d)"),
+    _Option("--html", "FILE", "stats", "also write a page with a timeline"),
     _Option(
-        "-p --profile", "NAME", f"{_STORED} schema server", "use this profile, not the default"
+        "--listen", "HOST:PORT", "server", f"run with no profile; ${_TOKEN_VARIABLE} is its token"
     ),
-    _Option("--local", "", _STORED, "use this machine's own store, which needs no set-up"),
+    _Option("--tls-cert", "FILE", "server", "with --listen: the certificate chain, in PEM"),
+    _Option("--tls-key", "FILE", "server", "and its key"),
+    _Option("--metrics", "HOST:PORT", "server", "serve /healthz and /metrics there"),
+    _Option(
+        "-p --profile", "NAME", f"{_USING_STORE} schema server", "use this profile, not the default"
+    ),
+    _Option("--local", "", _USING_STORE, "use this machine's own store, which needs no set-up"),
     _Option("--json", "", "", "report as one JSON object"),
     _Option("-q --quiet", "", "", "report failures only"),
     _Option("--verbose", "", "", "say more"),
@@ -5320,31 +10282,65 @@ _OPTIONS = (
     _Option("--version", "", "", "print the version"),
 )
 _COMMANDS = {
-    "lock": (
+    "lock": _Command(
         "ID [-- PROGRAM...]",
         "wait for a lock and take it, or hold it while PROGRAM runs",
+        ("staging --max-wait 30m -- ./deploy.sh", "staging --owner alice --expiration 2h"),
     ),
-    "try-lock": ("ID [-- PROGRAM...]", "the same, in one attempt"),
-    "unlock": ("ID", "give a lock back"),
-    "renew": ("ID", "lengthen a live lease"),
-    "wait": ("ID", "wait, forever by default, until a lock is free"),
-    "status": ("ID", "show who holds a lock and who waits for it"),
-    "list": ("", "list every lock, expired ones too"),
-    "history": ("[ID]", "show who held what, newest first"),
-    "prune": ("", "delete expired locks"),
-    "doctor": ("", "check the store and the connection to it"),
-    "schema": ("[ROLE]", "print the SQL that sets PostgreSQL up for a restricted role"),
-    "profile": ("[NAME]", "set profiles up, list them, or make one the default"),
-    "server": ("start|run|status|stop", "control the server that pools connections"),
-    "help": ("[COMMAND]", "show help"),
-    "version": ("", "print the version"),
+    "try-lock": _Command(
+        "ID [-- PROGRAM...]",
+        "the same, in one attempt",
+        ("report --min-hold 55m -E 0 -q -- ./report.sh",),
+    ),
+    "unlock": _Command("ID", "give a lock back", ("staging --owner alice", "staging --token 42")),
+    "renew": _Command("ID", "lengthen a live lease", ("staging --owner alice --expiration 2h",)),
+    "break": _Command(
+        "ID", "stop whoever holds a lock, and then pass it on", ("staging -r 'hung since noon'",)
+    ),
+    "freeze": _Command(
+        "PATTERN",
+        "keep everyone from the ids that match; * stands for anything",
+        ("'prod/*' -r 'holiday' --expiration 3d --allow oncall",),
+    ),
+    "thaw": _Command("PATTERN", "end a freeze", ("'prod/*'",)),
+    "wait": _Command("ID", "wait, forever by default, until a lock is free", ("staging -w 10m",)),
+    "status": _Command("ID", "show who holds a lock and who waits for it", ("staging",)),
+    "list": _Command(
+        "[PATTERN]", "list locks, expired ones too, queues and freezes", ("'prod/*'",)
+    ),
+    "history": _Command(
+        "[ID]", "show who held what, newest first; takes a pattern too", ("staging --since 1d",)
+    ),
+    "stats": _Command(
+        "[PATTERN]", "show which locks cost the most waiting", ("--since 7d --html locks.html",)
+    ),
+    "metrics": _Command("", "print the state of the locks for Prometheus", ("> mutex.prom",)),
+    "prune": _Command("", "delete expired locks", ("--dry-run",)),
+    "doctor": _Command("", "check the store and the connection to it", ("--local",)),
+    "schema": _Command(
+        "[ROLE]", "print the SQL that sets PostgreSQL up for a restricted role", ("ci_user | psql",)
+    ),
+    "profile": _Command(
+        "[NAME]", "set profiles up, list them, or make one the default", ("direct",)
+    ),
+    "server": _Command(
+        "start|run|status|stop",
+        "control the server that pools connections",
+        ("start", "run --listen 0.0.0.0:5625 --tls-cert cert.pem --tls-key key.pem"),
+    ),
+    "completion": _Command(
+        "bash|zsh|fish", "print a script that completes commands and options", ("fish | source",)
+    ),
+    "help": _Command("[COMMAND]", "show help", ("lock",)),
+    "version": _Command("", "print the version", ("",)),
 }
 _HELP_FOOTER = f"""
 TIME is whole seconds (90) or has units (90s, 15m, 1h30m, 7d).
 The store is the one that ${_URL_VARIABLE} names:
-  postgres://USER:PASSWORD@HOST/DATABASE?sslmode=verify-full, sqlite:///PATH or github://OWNER/REPO
+  postgres://USER:PASSWORD@HOST/DATABASE?sslmode=verify-full, sqlite:///PATH,
+  github://OWNER/REPO, or a server: mutex://:TOKEN@HOST:PORT
 Exit codes: 0 done, 1 error, 2 usage, 3 configuration, 4 not acquired, not held or lost,
-  5 another owner's, 126 and 127 the program could not run, else the program's own.
+  5 another owner's, 124 --max-hold, 126 and 127 the program could not run, else its own.
 """
 
 
@@ -5354,12 +10350,14 @@ def _applies(option: _Option, command: str) -> bool:
 
 def _help_text(command: str | None) -> str:
     if command:
-        operands, summary = _COMMANDS[command]
-        lines = [f"Usage: mutex [OPTIONS] {command} {operands}".strip(), "", summary.capitalize()]
+        operands, summary, examples = _COMMANDS[command]
+        lines = [f"Usage: mutex [OPTIONS] {command} {operands}".strip(), ""]
+        lines += [summary[0].upper() + summary[1:], "", "Examples:"]
+        lines += [f"  mutex {command} {example}".rstrip() for example in examples]
     else:
         lines = ["Advisory locks for CI jobs, scripts and coding agents.", ""]
         lines += ["Usage: mutex lock staging --local -- ./deploy.sh", "", "Commands:"]
-        rows = [(f"  {name} {operands}", text) for name, (operands, text) in _COMMANDS.items()]
+        rows = [(f"  {name} {it.operands}", it.summary) for name, it in _COMMANDS.items()]
         lines += _table(rows, False)
     rows = [
         (f"  {option.flags.replace(' ', ', ')} {option.value}", option.help)
@@ -5369,9 +10367,71 @@ def _help_text(command: str | None) -> str:
     return "\n".join([*lines, "", "Options:", *_table(rows, False), _HELP_FOOTER])
 
 
+def _choices(command: str) -> list[str]:
+    """The words that a command's operand can be, where they are fixed."""
+    operands = _COMMANDS[command].operands
+    return [*_COMMANDS] if command == "help" else operands.split("|") * ("|" in operands)
+
+
+def _bash_completion() -> str:
+    """zsh runs it too, through its own bashcompinit."""
+
+    def flags(options: Iterable[_Option]) -> list[str]:
+        return [flag for option in options for flag in option.flags.split()]
+
+    def words(command: str) -> str:
+        return " ".join(_choices(command) + flags(it for it in _OPTIONS if _applies(it, command)))
+
+    cases = "".join(f"    ,{name}) words='{words(name)}' ;;\n" for name in _COMMANDS)
+    return f"""_mutex() {{
+  local index=1 word command= words= value=
+  while ((index < COMP_CWORD)); do
+    word=${{COMP_WORDS[index]}}
+    case $value,$word in
+      ,--) return ;;
+      ,{"|,".join(flags(option for option in _OPTIONS if option.value))}) value=$word ;;
+      ,-*|?*,=) ;;
+      ,*) command=${{command:-$word}} ;;
+      *) value= ;;
+    esac
+    index=$((index + 1))
+  done
+  case $value,$command in
+    --on-lost,*) words='stop warn' ;;
+    ?*,*) return ;;
+    ,) words='{" ".join(_COMMANDS)} --help --version' ;;
+{cases}  esac
+  COMPREPLY=($(compgen -W "$words" -- "${{COMP_WORDS[COMP_CWORD]}}"))
+}}
+complete -o default -F _mutex mutex
+"""
+
+
+def _fish_completion() -> str:
+    def quoted(text: str) -> str:
+        return "'" + text.replace("'", "\\'") + "'"
+
+    start, own = "complete -c mutex -n", "not contains -- -- (commandline -opc)"
+    first = f"not __fish_seen_subcommand_from {' '.join(_COMMANDS)}"
+    lines = [f"{start} '{own}' -f"]
+    for name, command in _COMMANDS.items():
+        lines.append(f"{start} '{first}' -a {name} -d {quoted(command.summary)}")
+        if choices := " ".join(_choices(name)):
+            lines.append(f"{start} '__fish_seen_subcommand_from {name}; and {own}' -a '{choices}'")
+    for option in _OPTIONS:
+        where = f"__fish_seen_subcommand_from {option.commands}; and " * bool(option.commands)
+        flags = [f"-l {it[2:]}" if it[1] == "-" else f"-s {it[1]}" for it in option.flags.split()]
+        choices = f"-x -a '{option.value.replace('|', ' ') * ('|' in option.value)}'"
+        value = {"": "", "FILE": "-r -F"}.get(option.value, choices)
+        lines.append(f"{start} '{where}{own}' {' '.join(flags)} {value} -d {quoted(option.help)}")
+    return "\n".join([*lines, ""])
+
+
 def _check_command(name: str) -> str:
     if name not in _COMMANDS:
-        raise UsageError(f"there is no command '{name}'; the commands are {', '.join(_COMMANDS)}")
+        raise UsageError(
+            f"there is no command {_quoted(name)}; the commands are {', '.join(_COMMANDS)}"
+        )
     return name
 
 
@@ -5395,7 +10455,7 @@ def _argument_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("words", nargs="*")
     for option in _OPTIONS:
-        action = "store" if option.value else "store_true"
+        action = "append" if option.name == "--allow" else "store" if option.value else "store_true"
         parser.add_argument(*option.flags.split(), dest=option.name, action=action, default=None)
     return parser
 
@@ -5414,7 +10474,7 @@ class _Arguments:
             name = unknown[0].partition("=")[0]
             hint = "A program and its own options go after --"
             if words[:1] == ["unlock"]:
-                hint = "Another's lock is broken by naming them in --owner"
+                hint = "Another's lock is freed by naming them in --owner, or with `mutex break`"
             raise UsageError(f"there is no option {name}; see mutex help. {hint}")
         if "--version" in self.options:
             if words:  # or `lock x --version` would succeed without a lock
@@ -5438,11 +10498,15 @@ class _Arguments:
             raise UsageError(f"{self.command} runs no program; only lock and try-lock do")
         if self.program[:1] == [""]:
             raise UsageError("the program's name after -- is empty; is a variable unset?")
+        if "--max-hold" in self.options and not self.program:
+            raise UsageError("--max-hold stops a program; with none, use --expiration")
+        if "--print-token" in self.options and (self.program or "--json" in self.options):
+            raise UsageError("--print-token needs stdout to itself, so no program and no --json")
         if sum(name in self.options for name in ("--all", "--any", "--slots")) > 1:
             raise UsageError("--all, --any and --slots exclude each other; use one")
 
     def _check_operands(self) -> None:
-        shape = _COMMANDS[self.command][0]
+        shape = _COMMANDS[self.command].operands
         if not self.operands and shape[:1] not in ("", "["):
             raise UsageError(f"{shape.split()[0]} is missing. Usage: mutex {self.command} {shape}")
         if {"--all", "--any"} & set(self.options):
@@ -5454,7 +10518,14 @@ class _Arguments:
                 fix = "To name several locks, add --all or --any"
             if self.command in _TAKING.split():
                 fix = f"To run it under the lock, put -- before it. {fix}"
-            raise UsageError(f"'{extra}' is one word too many. {fix}".strip())
+            if "PATTERN" in shape:
+                fix = "Put a pattern in quotes, or the shell expands it"
+            raise UsageError(f"{_quoted(extra)} is one word too many. {fix}".strip())
+        if "|" in shape and self.operands[0] not in _choices(self.command):
+            choices = " and ".join(", ".join(_choices(self.command)).rsplit(", ", 1))
+            raise UsageError(
+                f"there is no {_quoted(f'{self.command} {self.operands[0]}')}; there are {choices}"
+            )
 
     def _check_list(self) -> None:
         _check_typed_list(self.operands, "give each id as a word of its own, with no commas")
@@ -5463,26 +10534,15 @@ class _Arguments:
                 if "/" in word and os.path.isfile(word) and os.access(word, os.X_OK):
                     raise UsageError(f"'{word}' is a program; to run it, put -- before it")
 
-    def count(self, name: str, least: int, most: int) -> int | None:
-        given = self.options.get(name)
-        return None if given is None else _parse_count(given, name, least, most)
-
-    def owner(self) -> str | None:
-        return _check_owner(self.options.get("--owner", os.environ.get("MUTEX_OWNER")))
-
-    def request(self, default_lease: int = _DEFAULT_LEASE) -> _Request:
-        options = self.options
-        ids = _check_ids(self.operands, self.count("--slots", 1, _MAX_IDS))
-        need = len(ids) if "--all" in options else 1
-        reason = options.get("--reason", "")
-        request = _new_request(ids, need, self.owner(), reason, "--reentrant" in options)
-        lease = _parse_lease(options.get("--expiration", default_lease), "--expiration")
-        return request._replace(lease=lease)
-
-    def wait(self, default: str) -> _Wait:
-        poll = _parse_poll(self.options.get("--poll-interval", _DEFAULT_POLL), "--poll-interval")
-        seconds = _parse_max_wait(self.options.get("--max-wait", default), "--max-wait")
-        return _Wait(seconds, poll)
+    def as_options(self) -> _Options:
+        given = {name[2:].replace("-", "_"): value for name, value in self.options.items()}
+        several = next((name for name in ("all", "any") if name in given), None)
+        given[several or "id"] = self.operands if several else next(iter(self.operands), None)
+        given = {"owner": os.environ.get("MUTEX_OWNER"), "renew": "no_renew" not in given, **given}
+        names = {"max_wait": "--max-wait"}
+        if self.command == "try-lock":
+            given["max_wait"], names["max_wait"] = 0, "lock --max-wait"
+        return _Options(given, lambda name: names.get(name, f"--{name.replace('_', '-')}"))
 
 
 def _set_up_profiles(console: _Console, asking: bool) -> str:
@@ -5505,6 +10565,8 @@ def _set_up_profiles(console: _Console, asking: bool) -> str:
 
 def _choose_profile(profiles: Sequence[_Profile], console: _Console) -> str | None:
     """An arrow-key menu. None when it is cancelled."""
+    if sys.platform == "win32":
+        return None
     import termios
     import tty
 
@@ -5534,9 +10596,9 @@ def _choose_profile(profiles: Sequence[_Profile], console: _Console) -> str | No
 class _ServerControl:
     """The verbs of `mutex server`. Each returns the server's health, where there is one."""
 
-    def __init__(self, profile: _Profile, console: _Console) -> None:
-        self._profile, self._console = profile, console
-        self._client = _ServerStore(profile)
+    def __init__(self, service: _Service, link: _Link, console: _Console) -> None:
+        self._service, self._profile, self._console = service, service.profile, console
+        self._client = link
 
     def _enter_working_dir(self) -> None:
         os.environ["XDG_CONFIG_HOME"] = os.path.dirname(os.path.dirname(_profiles_path()))
@@ -5547,8 +10609,9 @@ class _ServerControl:
             raise _profiles_fault(f"cannot use working_dir: {_cause(error)}") from None
 
     def run(self) -> dict[str, Any]:
-        self._enter_working_dir()
-        server = _Server(self._profile, self._console)
+        if self._profile.working_dir:
+            self._enter_working_dir()
+        server = _Server(self._service, self._console)
         _on_signals(lambda number: setattr(server, "stopping", True))
         try:
             server.run()
@@ -5571,8 +10634,9 @@ class _ServerControl:
             return health
         self._enter_working_dir()
         arguments = ["server", "run", f"--profile={self._profile.name}"]
+        arguments += [f"--metrics={self._service.metrics}"] if self._service.metrics else []
         with tempfile.TemporaryFile("a+b") as output:
-            process = _spawn_detached(arguments, self._profile.working_dir, output)
+            process = _spawn_detached(arguments, self._profile.working_dir, __file__, output)
             while True:
                 ended = process.poll() is not None
                 # Asked once more after its end: a rival `start` may have won the port.
@@ -5598,11 +10662,54 @@ class _ServerControl:
         return {}
 
 
+def _service(verb: str, given: Mapping[str, str]) -> tuple[_Service, _Link]:
+    """The server that `mutex server` is about, and the way to it."""
+    listen, cert, key, metrics = (
+        given.get(f"--{it}", "") for it in ("listen", "tls-cert", "tls-key", "metrics")
+    )
+    for name in ("--listen", "--metrics"):
+        if name in given and not _is_address(given[name]):
+            raise UsageError(f"{name} must be {_ADDRESS_SHAPE}")
+    if listen and (verb != "run" or "--profile" in given):
+        raise UsageError("--listen goes with `server run`, and with no profile")
+    if {"--tls-cert", "--tls-key"} & set(given) and not (listen and cert and key):
+        raise UsageError("--tls-cert and --tls-key go together, and with --listen")
+    profile: _Profile | None = _Profile("server", "server", False, bind_address=listen)
+    if not listen:
+        profile = _select_profile(given.get("--profile"))
+    by_url = (not profile or profile.mode == "direct") and _configured_url().lower().startswith(
+        "mutex://"
+    )
+    if by_url and verb in ("status", "stop"):
+        return _Service(_Profile("", "server", False)), _server_at(_configured_url(), _Log())
+    if profile is None:
+        raise ConfigError(
+            "the server needs a profile, which `mutex profile` writes, or run --listen"
+        )
+    if profile.mode != "server":
+        raise ConfigError(f"the profile '{profile.name}' is direct; pick a server's with -p")
+    return _Service(profile, _secret(_TOKEN_VARIABLE), cert, key, metrics), profile.link()
+
+
+class _CommandsWait(_FinishedRuns):
+    """A command's part in its wait."""
+
+    shows_slots = True
+
+    def __init__(self, locks: _Locks, console: _Console, options: _Options) -> None:
+        super().__init__(locks)
+        self._console, self._options = console, options
+
+    def refused(self, claim: _Claim) -> None:
+        self._console.progress(_waiting_text(claim, self._options.spell), claim.waited)
+
+
 class _Commands:
     """A method for each command, named do_COMMAND. Each returns the exit code."""
 
     def __init__(self, arguments: _Arguments, console: _Console) -> None:
         self._arguments, self._options, self._console = arguments, arguments.options, console
+        self._given = arguments.as_options()
         self._store: _Store | None = None
         self._program: _Program | None = None
 
@@ -5651,15 +10758,9 @@ class _Commands:
             self._console.json({"command": self._arguments.command, **fields}, stream)
         return "--json" in self._options
 
-    def _show_wait(self, claim: _Claim) -> None:
-        self._console.progress(_waiting_text(claim), claim.waited)
-
     def _refused(self, claim: _Claim, store: _Store, code: int) -> int:
-        wait_option = "lock --max-wait" if self._arguments.command == "try-lock" else "--max-wait"
-        text = _not_acquired_text(claim, store, f"{wait_option} TIME (or forever)", "--reentrant")
-        holder = _record_json(_blocker(claim), claim.state.now)
-        lock_id = holder["id"] if holder else claim.request.ids[0]
-        if not self._emit(ok=False, id=lock_id, status=text, holder=holder):
+        text = _not_acquired_text(claim, store, self._given.spell)
+        if not self._emit(ok=False, status=text, **_refusal_json(claim)):
             (self._console.alert if code else self._console.say)(text)
         return code
 
@@ -5673,76 +10774,99 @@ class _Commands:
             fields["locks"] = records
         if not self._emit(ok=True, **fields, lock=first):
             self._console.say(_acquired_text(claim))
+        if "--print-token" in self._options:
+            self._console.write(sys.stdout, f"{_fencing_token(claim.locks)}\n")
 
     def do_try_lock(self) -> int:
-        return self.do_lock("0")
+        return self.do_lock()
 
-    def do_lock(self, default_wait: str = "-1") -> int:
-        arguments, options = self._arguments, self._options
-        request, wait = arguments.request(), arguments.wait(default_wait)
-        conflict_code = arguments.count("--conflict-exit-code", 0, 255)
-        on_lost = options.get("--on-lost", "warn" if "--no-renew" in options else "stop")
+    def do_lock(self) -> int:
+        argv, given = self._arguments.program, self._given
+        on_lost = self._options.get("--on-lost", "stop" if given.switch("renew") else "warn")
         if on_lost not in ("stop", "warn"):
-            raise UsageError(f"--on-lost must be stop or warn, not '{on_lost}'")
-        if arguments.program and request.lease is None:
+            raise UsageError(f"--on-lost must be stop or warn, not {_quoted(on_lost)}")
+        caller = _this_caller(next(iter(argv), None))
+        order = _build_order(given, caller, on_lost == "stop" if argv else None)
+        conflict_code = given.count("conflict_exit_code", 0, 255)
+        max_hold = given.get("max_hold", _parse_span, 0) or math.inf
+        if argv and order.expiration == math.inf:
             raise UsageError(
                 "--expiration never cannot go with a program, since a crash would strand the lock; "
                 "leave it out, for the lease is renewed as long as the program runs"
             )
-        if arguments.program:
-            kind = _GuardedProgram if hasattr(os, "fork") else _PlainProgram
-            self._program = kind(arguments.program)
-            request = request._replace(renewing=not {"--no-renew", "--reentrant"} & set(options))
+        if order.inherit and not argv:
+            raise UsageError("--inherit needs a program, or nothing would tell when to let go")
+        self._program = program = _new_program(argv) if argv else None
         locks = self._locks()
-        if "--expiration" not in options:
-            request = request._replace(lease=locks.traits().default_lease)
-        claim = locks.acquire(request, wait, self._show_wait, arguments.command)
+        claim = _acquire(
+            locks, order, _CommandsWait(locks, self._console, given), self._arguments.command
+        )
         if not claim.acquired:
             return self._refused(
                 claim, locks.store, _EXIT_NOT_HELD if conflict_code is None else conflict_code
             )
         try:
             self._report_acquired(claim)
-            _on_signals(self._program.relay if self._program else lambda number: None)
+            _on_signals(program.relay if program else lambda number: None)
         except BaseException:
-            locks.abandon(request)
+            locks.abandon(claim.request)
             raise
-        if not self._program:
+        if not program:
             return 0
-        keeper = _Keeper(locks, claim, "--no-renew" not in options, self._console)
-        return self._wrap(self._program, keeper, request.lease if on_lost == "stop" else None)
+        keeper, lease = _Keeper(locks, claim, order.renew), claim.request.lease
+        code = self._wrap(program, keeper, lease if on_lost == "stop" else None, max_hold)
+        self._release(program, keeper, claim)
+        return code or self._program_exit_code(program)
 
-    def _wrap(self, program: _Program, keeper: _Keeper, enforced_lease: int | None) -> int:
-        console = self._console
+    def _wrap(
+        self, program: _Program, keeper: _Keeper, enforced_lease: int | None, max_hold: float
+    ) -> int:
+        """Runs the program, and says why it was stopped. Returns a code if it ran too long."""
+        console, ends_at = self._console, _clock() + max_hold
         sequel = "stopping the program" if enforced_lease else "the program carries on"
         _run_under(
             keeper,
             program,
             enforced_lease,
+            ends_at,
             lambda loss: console.alert(f"{_loss_text(loss)}; {sequel}"),
         )
-        reported = keeper.loss
         self._hold_signals(_stranded_text(keeper.held, keeper.store, "gave up at the third signal"))
+        lost = enforced_lease and (
+            keeper.loss or ends_at > _stop_times(keeper.deadline, enforced_lease)[0]
+        )
         if program.errno:
             console.alert(_cannot_run_text(program.argv[0], program.errno))
         elif program.unguarded:
             console.alert("the program's guard was killed, and so the program was too")
-        elif program.stopped and not reported:
+        elif program.stopped and _clock() >= ends_at and not lost:
+            console.alert(f"the program was stopped after {_span(max_hold)}, by --max-hold")
+            return _EXIT_HELD_TOO_LONG
+        elif program.stopped and not keeper.loss:
             names = _names(_ids_of(keeper.held))
             console.alert(f"the lease on {names} was not renewed in time; the program was stopped")
+        return 0
+
+    def _release(self, program: _Program, keeper: _Keeper, claim: _Claim) -> None:
+        console, reported = self._console, keeper.loss
         try:
             kept = keeper.release()
-            if keeper.loss and not reported and not program.stopped:
-                console.alert(_loss_text(keeper.loss))
-            elif not keeper.loss and "--json" not in self._options:
-                names = _names(_ids_of(kept or keeper.held))
-                console.say(
-                    f"Leaving {names} held, as it is reentrant" if kept else f"Released {names}"
-                )
         except MutexError as error:
-            if _clock() < keeper.deadline:
+            if _clock() < keeper.deadline and not claim.inherited:
                 console.alert(_stranded_text(keeper.held, keeper.store, error))
-        return self._program_exit_code(program)
+            return
+        if keeper.loss and not reported and not program.stopped:
+            console.alert(_loss_text(keeper.loss))
+        elif not keeper.loss and "--json" not in self._options:
+            names, why = _names(_ids_of(kept or keeper.held)), "as it is reentrant"
+            why = (
+                "for the outer mutex"
+                if claim.inherited
+                else "for --min-hold"
+                if claim.min_hold
+                else why
+            )
+            console.say(f"Leaving {names} held, {why}" if kept else f"Released {names}")
 
     def _program_exit_code(self, program: _Program) -> int:
         import errno
@@ -5757,31 +10881,23 @@ class _Commands:
         return program.status if program.status >= 0 else 128 - program.status
 
     def do_wait(self) -> int:
-        request = _new_request(_check_ids(self._arguments.operands), 0, None)
-        wait = self._arguments.wait("forever")
-        locks = self._locks()
-        claim = locks.acquire(request, wait, self._show_wait, "wait")
+        order, locks = _build_watch(self._given), self._locks()
+        request = order.request
+        if locks.traits().queued and (state := locks.status(request.ids[0])).slots:
+            self._console.warn(_slots_text(state))
+        claim = _acquire(locks, order, _CommandsWait(locks, self._console, self._given), "wait")
         if not claim.acquired:
             return self._refused(claim, locks.store, _EXIT_NOT_HELD)
         if not self._emit(ok=True, id=request.ids[0]):
             self._console.say(f"{_wanted(request)} is free")
         return 0
 
-    def _own_request(self, default_lease: int) -> tuple[_Request, int | None]:
-        request = self._arguments.request(default_lease)
-        token = self._arguments.count("--token", 1, 2**63 - 1)
-        if request.need < len(request.ids) and not (request.owner or token):
-            raise UsageError(
-                "--any and --slots need --owner or --token here, to tell which is yours"
-            )
-        return request, token
-
     def _conclude(
         self, request: _Request, outcome: _Outcome, ok: bool, record_key: str, /, **fields: object
     ) -> int:
         records = [_record_json(lock, outcome.now) for lock in outcome.locks]
         fields[record_key] = records[0] if records else None
-        if ok and {"--all", "--any", "--slots"} & set(self._options):
+        if records[1:] or (ok and {"--all", "--any", "--slots"} & set(self._options)):
             fields["locks"] = records
         text = _outcome_text(outcome, request, self._arguments.command)
         if not self._emit(ok=ok, id=outcome.id, **fields):
@@ -5791,16 +10907,21 @@ class _Commands:
         return 0 if ok else _EXIT_NOT_HELD
 
     def do_unlock(self) -> int:
-        request, token = self._own_request(_DEFAULT_LEASE)
-        seconds = self._arguments.wait("-1").seconds
+        request, token = _own_request(self._given)
+        seconds = self._given.max_wait(None)
+        self._given.get(
+            "poll_interval", _parse_poll, _DEFAULT_POLL
+        )  # accepted as releasetools/mutex does
         until = _clock() + (_DEFAULT_LEASE if seconds is None else seconds)
         outcome = self._locks().unlock(request, token, until)
+        if outcome.forced:
+            self._console.alert(f"warning: {_forced_text(outcome)}")
         ok = outcome.outcome in ("unlocked", "not-found")
         record_key = "lock" if ok else "holder"
         return self._conclude(request, outcome, ok, record_key, outcome=outcome.outcome)
 
     def do_renew(self) -> int:
-        request, token = self._own_request(_DEFAULT_RENEWAL)
+        request, token = _own_request(self._given)
         outcome = self._locks().renew(request, token)
         if outcome.outcome != "renewed":
             return self._conclude(
@@ -5810,53 +10931,142 @@ class _Commands:
         fields = {"owner": request.owner, "extended": outcome.extended, "expires": expires}
         return self._conclude(request, outcome, True, "lock", **fields)
 
-    def do_status(self) -> int:
-        lock_id = _check_id(self._arguments.operands[0])
-        state = self._locks().status(lock_id)
-        record = _record_json(state.lock(lock_id), state.now)
-        held = record is not None and not record["expired"]
-        waiters = [_waiter_json(waiter) for waiter in _live_waiters(state)]
-        if not self._emit(id=lock_id, held=held, lock=record, waiters=waiters):
-            self._console.table(_status_rows(state))
-        return 0 if held else _EXIT_NOT_HELD
+    def do_break(self) -> int:
+        request = self._given.request()._replace(reason=self._given.required_reason())
+        outcome = _break(self._locks(), self._given)
+        records = [_record_json(lock, outcome.now) for lock in outcome.locks]
+        ok = outcome.outcome != "pending"
+        return self._conclude(request, outcome, ok, "lock", outcome=outcome.outcome, locks=records)
 
-    def _report_locks(self, state: _State, summary: str, **fields: object) -> int:
-        if "--json" in self._options:
-            records = [_record_json(lock, state.now) for lock in state.locks]
-            self._emit(**fields, count=len(records), locks=records)
-            return 0
-        if state.locks:
-            self._console.table(_lock_rows(state))
-        if summary:
-            self._console.report(summary)
+    def do_freeze(self) -> int:
+        freeze, lease = self._given.freeze(), self._given.lease(None)
+        freezes = self._locks().freeze(freeze, lease)
+        if not self._emit(ok=True, freeze=_freeze_json(freezes[0])):
+            self._console.say(_frozen_text(freezes))
         return 0
 
+    def do_thaw(self) -> int:
+        pattern = _check_pattern(self._arguments.operands[0])
+        thawed, left = self._locks().thaw(pattern, _signature(self._given.owner()))
+        ok = bool(thawed or not left)
+        if not self._emit(ok=ok, freezes=[_freeze_json(freeze) for freeze in thawed]):
+            (self._console.say if ok else self._console.alert)(_thawed_text(pattern, thawed, left))
+        return 0 if ok else _EXIT_NOT_HELD
+
+    def do_status(self) -> int:
+        lock_id, token = _check_id(self._arguments.operands[0]), self._given.count("token", 1)
+        state = self._locks().status(lock_id)
+        status = _status_json(state, token)
+        if not self._emit(**status):
+            verdict = [
+                ["asked:", f"token {token} {'stands' if status['held'] else 'does not stand'}"]
+            ]
+            self._console.table(_status_rows(state) + verdict * bool(token))
+        return 0 if status["held"] else _EXIT_NOT_HELD
+
     def do_list(self) -> int:
-        owner = self._arguments.owner()
-        state = self._locks().listing(owner)
-        empty = f"No locks owned by '{owner}'" if owner else "No locks"
-        return self._report_locks(state, "" if state.locks else empty, owner=owner)
+        owner, pattern = (
+            self._given.owner(),
+            next(map(_check_pattern, self._arguments.operands), None),
+        )
+        state = self._locks().listing(owner, pattern)
+        listing = _list_json(state, owner)
+        if self._emit(**listing):
+            return 0
+        if state.locks or listing["queues"]:
+            self._console.table(_lock_rows(state, (queue["id"] for queue in listing["queues"])))
+        else:
+            matching = f" that match '{pattern}'" if pattern else ""
+            self._console.report(
+                (f"No locks owned by '{owner}'" if owner else "No locks") + matching
+            )
+        for freeze in state.freezes:
+            self._console.report(_freeze_line(freeze))
+        return 0
 
     def do_prune(self) -> int:
         dry_run = "--dry-run" in self._options
         state = self._locks().prune(dry_run)
-        count = len(state.locks)
-        summary = (
-            f"{'Would delete' if dry_run else 'Deleted'} {count} expired lock{'s' * (count != 1)}"
-        )
-        return self._report_locks(state, summary, dryRun=dry_run)
+        records = [_record_json(lock, state.now) for lock in state.locks]
+        if not self._emit(dryRun=dry_run, count=len(records), locks=records):
+            if records:
+                self._console.table(_lock_rows(state))
+            verb, plural = "Would delete" if dry_run else "Deleted", "s" * (len(records) != 1)
+            self._console.report(f"{verb} {len(records)} expired lock{plural}")
+        return 0
 
     def do_history(self) -> int:
-        lock_id = next(map(_check_id, self._arguments.operands), None)
-        limit = self._arguments.count("--limit", 1, 1_000_000) or 20
-        entries = self._locks().history(lock_id, limit)
-        if self._emit(id=lock_id, count=len(entries), entries=list(map(_entry_json, entries))):
+        """Writes a page at a time, so that a million entries take no more memory than a few."""
+        from itertools import chain, islice
+
+        query, locks, console = (
+            _history_query(self._given, 20, _Query().since),
+            self._locks(),
+            self._console,
+        )
+        entries = locks.history(query)
+        first = list(islice(entries, _HISTORY_PAGE))
+        freezes = locks.freezes(query)
+        pages = chain(
+            [first] if first else [], iter(lambda: list(islice(entries, _HISTORY_PAGE)), [])
+        )
+        if "--json" in self._options:
+            head = {"command": "history", "id": query.id or query.pattern}
+            self._stream_json({**head, "freezes": [_freeze_json(it) for it in freezes]}, pages)
             return 0
-        if entries:
-            self._console.table(_history_rows(entries))
-        else:
-            self._console.report(f"No history in the last {_HISTORY_DAYS} days")
+        for page in pages:
+            console.table(_history_rows(page))
+        if not first:
+            span = _span(query.since) if self._given.has("since") else f"{_HISTORY_DAYS} days"
+            console.report(f"No history in the last {span}")
+        for freeze in freezes:
+            console.report(f"{_timestamp(freeze.created)}  {_freeze_line(freeze)}")
         return 0
+
+    def _stream_json(self, head: dict[str, object], pages: Iterable[Sequence[_Entry]]) -> None:
+        write, count = functools.partial(self._console.write, sys.stdout), 0
+        write(_json_text(head).removesuffix("\n}") + ',\n  "entries": [')
+        for page in pages:
+            lines = (f"\n    {_json_text(_entry_json(entry), None)}" for entry in page)
+            write("," * bool(count) + ",".join(lines))
+            count += len(page)
+        write(f'\n  ],\n  "count": {count}\n}}\n')
+
+    def do_stats(self) -> int:
+        query, path, locks = _stats_query(self._given), self._options.get("--html"), self._locks()
+        usage = locks.usage(query)
+        stats = _stats_json(usage, query)
+        if path is not None:
+            page = _stats_page(locks, query, usage, stats)
+            try:
+                with open(path, "w", encoding="utf-8") as file:
+                    file.write(page)
+            except OSError as error:
+                raise MutexError(
+                    f"cannot write {path}: {_cause(error)}; give --html another"
+                ) from None
+            self._console.say(f"Wrote {path}")
+        if not self._emit(**stats):
+            if stats["locks"]:
+                self._console.table(_stats_rows(stats))
+            self._console.report(_stats_summary(stats))
+        return 0
+
+    def _print(self, text: str) -> int:
+        if not self._emit(text=text):
+            self._console.write(sys.stdout, text)
+        return 0
+
+    def do_metrics(self) -> int:
+        return self._print(_metrics_text(self._locks().listing(None)))
+
+    def do_completion(self) -> int:
+        shell = self._arguments.operands[0]
+        if shell == "fish":
+            return self._print(_fish_completion())
+        zsh = "(($+functions[compdef])) || { autoload -Uz compinit && compinit; }\n"
+        zsh += "autoload -Uz bashcompinit && bashcompinit\n"
+        return self._print(zsh * (shell == "zsh") + _bash_completion())
 
     def do_doctor(self) -> int:
         checks = [("mutex", True, f"{__version__} on Python {sys.version.split()[0]}")]
@@ -5872,7 +11082,10 @@ class _Commands:
         fields = [{"name": name, "ok": ok, "detail": detail} for name, ok, detail in checks]
         if self._emit(ok=not code, checks=fields):
             return code
-        self._console.table([[name, "ok" if ok else "failed", text] for name, ok, text in checks])
+        rows = [[name, "ok" if ok else "failed", text] for name, ok, text in checks]
+        self._console.table(
+            [["standby", "warning", row[2]] if row[0] == "warning" else row for row in rows]
+        )
         if code and self._console.quiet:
             self._console.alert(checks[-1][2])
         return code
@@ -5886,7 +11099,7 @@ class _Commands:
         if not role:
             hint = "For a restricted role, run `mutex schema ROLE`, which adds:"
             grants = re.sub("(?m)^", "-- ", f"{hint}\n{grants}")
-        sql = f"{_pg_schema_sql()}\n{grants}\n"
+        sql = f"{_pg_schema_sql()}\n{_PG_FREEZE_TRIGGER}\n{grants}\n"
         if not self._emit(role=role or None, sql=sql):
             self._console.write(sys.stdout, sql)
         return 0
@@ -5919,14 +11132,7 @@ class _Commands:
 
     def do_server(self) -> int:
         verb = self._arguments.operands[0]
-        if verb not in ("start", "run", "status", "stop"):
-            raise UsageError(f"there is no 'server {verb}'; there are start, run, status and stop")
-        profile = _select_profile(self._options.get("--profile"))
-        if profile is None:
-            raise ConfigError("the server needs a profile; run `mutex profile` to write one")
-        if profile.mode != "server":
-            raise ConfigError(f"the profile '{profile.name}' is direct; pick a server's with -p")
-        health = getattr(_ServerControl(profile, self._console), verb)()
+        health = getattr(_ServerControl(*_service(verb, self._options), self._console), verb)()
         if verb != "status":
             self._emit(ok=True, **health)
         elif "--json" in self._options:
@@ -5945,15 +11151,20 @@ class _Commands:
         return 0
 
 
-def _run_command(argv: list[str]) -> int:
-    console = _Console()
+def _as_utf8(word: str) -> str:
+    """In the C locale, Python may leave a word's UTF-8 undecoded."""
+    return word.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def _run_command(argv: list[str], console: _Console) -> int:
     split = argv.index("--") if "--" in argv else len(argv)
     own, program = argv[:split], argv[split + 1 :]
     try:
         if len(argv) == 3 and argv[0] == "--action":
             return _run_action(argv[1], argv[2])
-        arguments = _Arguments(own, program)
-        console = _Console("--quiet" in arguments.options, "--verbose" in arguments.options)
+        arguments = _Arguments(list(map(_as_utf8, own)), program)
+        console.quiet = "--quiet" in arguments.options
+        console.verbose = "--verbose" in arguments.options and not console.quiet
         if argv[split:] == ["--"]:  # no error, since releasetools/mutex lets it pass
             console.alert("warning: no program follows --, so none is run; is a variable unset?")
         return _Commands(arguments, console).run()
@@ -5961,6 +11172,7 @@ def _run_command(argv: list[str]) -> int:
         console.write(sys.stderr, "")
         number = getattr(interruption, "number", signal.SIGINT)
         if number == signal.SIGINT and _has_terminal():
+            console.backlog.drain(1)
             # A shell stops its script only if the command died of Ctrl-C itself.
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
@@ -5979,60 +11191,19 @@ def _run_command(argv: list[str]) -> int:
         return error.exit_code if isinstance(error, MutexError) else MutexError.exit_code
 
 
-def _defer_imports() -> None:
-    """Halves the time that importing pg8000 takes, by putting off what we hardly ever reach."""
-    import importlib
-
-    names = {"importlib.metadata", "dateutil.parser", "asn1crypto", "asn1crypto.x509", "uuid"}
-    names -= set(sys.modules)
-
-    class Deferred:
-        def __init__(self, module: str, name: str) -> None:
-            if name.startswith("__"):
-                raise AttributeError(name)
-            self._module, self._name = module, name
-
-        def __getattr__(self, attribute: str) -> Any:
-            while names:
-                del sys.modules[names.pop()]
-            return getattr(getattr(importlib.import_module(self._module), self._name), attribute)
-
-        def __call__(self, *arguments: object) -> Any:
-            return self.__getattr__("__call__")(*arguments)
-
-    for name in names:
-        stand_in = sys.modules[name] = type(sys)(name)
-        vars(stand_in)["__getattr__"] = lambda attribute, module=name: Deferred(module, attribute)
-        vars(stand_in)["version"] = lambda package: ""  # asked for only to set __version__
-
-
 def main() -> NoReturn:
-    """The `mutex` command. It owns the process: it tunes it, and ends it with no slow teardown."""
-    import gc
-
+    """The `mutex` command. It ends the process at once: a thread may be stuck on a full pipe."""
     if sys.version_info < (3, 9):  # noqa: UP036
         sys.exit(f"mutex: needs Python 3.9 or newer, and {sys.executable} is older")
-    gc.set_threshold(100_000)  # start-up makes many objects and next to no garbage
-    _defer_imports()
+    _ignored_signals()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    os._exit(_run_command(sys.argv[1:]))
-
-
-def _main_after_script(*_: object) -> NoReturn:
-    if sys.platform == "linux":
-        with contextlib.suppress(ImportError, AttributeError):
-            import ctypes
-
-            ctypes.CDLL(None).malloc_trim(0)
-    main()
+    console = _Console()
+    code = _run_command(sys.argv[1:], console)
+    console.backlog.drain(3)
+    os._exit(code - 2**32 if code >= 2**31 else code)  # Windows' statuses are unsigned
 
 
 if __name__ == "__main__":
-    if sys._getframe().f_back:  # run by another program, such as `python -m`
-        main()
-    # Python keeps a script's syntax tree, 14 MiB of it here, until the script has ended. So end
-    # it, and do the work in the hook that is called next.
-    sys.excepthook = _main_after_script
-    raise RuntimeError
+    main()

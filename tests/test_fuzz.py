@@ -77,7 +77,7 @@ def assert_showable(state):
     lines = [
         *mutex._table(mutex._status_rows(state), False),
         *mutex._table(mutex._lock_rows(state), False),
-        mutex._printable(mutex._not_acquired_text(claim, mutex._Store(""), "-w", "--reentrant")),
+        mutex._printable(mutex._not_acquired_text(claim, mutex._Store(""), str)),
     ]
     assert not re.search("[\0-\x1f\x7f-\x9f]", "".join(lines))
 
@@ -232,22 +232,45 @@ def test_a_mangled_url_gives_only_our_own_errors(dice, read_url):
 def wire_messages(lock_id, held):
     """A good request of every kind but stop, about a new id and about a lock that is held."""
     ids = (lock_id, f"{lock_id}+")
-    request = mutex._Request(f"try-{lock_id}", ids, 1, 60, "al", "why", "box", "https://ci/1")
+    work = mutex._Work(f"try-{lock_id}", True, 20)
+    request = mutex._Request(work.attempt, ids, 1, 60, "al", "why", "box", "https://ci/1")
+    ranked = request._replace(priority=3, rank=7, caller=mutex._Caller("al", 1, "sh"), work=(work,))
+    reader = request._replace(need=2, shared=True, parents=(held.pin,), frozen=ids[1:])
+    query = mutex._Query(None, 20, "id-*", 3600, held.pin, "al")
     calls = [
-        *[("take", {"plan": mutex._Plan(request, ids[:1], ("other",), (), 5, True)})] * 8,
-        *[("queue", {"request": request})] * 3,
-        ("leave", {"request": request}),
-        ("pause", {"request": request, "seconds": 0.0}),
-        ("extend", {"locks": [held], "lease": 60, "renewing": True}),
-        ("drop", {"locks": [held], "ending": "released"}),
-        ("look", {"ids": ids, "detailed": True}),
-        ("wake", {"attempts": ["other"]}),
-        ("listing", {"owner": "nobody", "expired_only": False}),
-        ("history", {"lock_id": lock_id, "limit": 20}),
-        ("traits", {}),
+        *[("take", mutex._Plan(request, ids[:1], ("other",), (), 5, True))] * 4,
+        *[("take", mutex._Plan(reader, ids, (), (), jumps=True, with_slots=True))] * 4,
+        *[("queue", each) for each in (request, ranked, reader)],
+        ("leave", request, False),
+        ("pause", request, 0.0),
+        ("extend", [held], mutex._Renewal(60, True)),
+        (
+            "extend",
+            [held],
+            mutex._Renewal(0, None, True, starts=work, ends="x", until=held.expires),
+        ),
+        ("revoke", [held], mutex._Ending("broken", "bo", "why")),
+        ("drop", [held], mutex._Ending("unlocked", "bo", if_idle=True)),
+        ("drop", [held], mutex._RELEASED),
+        ("look", ids, True),
+        ("wake", ["other"]),
+        ("listing", "nobody", False),
+        ("history", mutex._Query(lock_id)),
+        ("history", query),
+        ("usage", query),
+        ("freeze", mutex._Freeze(lock_id, f"cold/{lock_id}*", "why", "bo", ("al",)), 60),
+        ("thaw", "cold/*", "bo"),
+        ("freezes", 60),
+        ("traits",),
     ]
-    log = ["lock", ids, "al"]
-    new = [(3, name, {"arguments": given, "timeout": 5.0, "log": log}) for name, given in calls]
+    new = []
+    for name, *values in calls:
+        keys = [
+            it.write(value) for it, value in zip(mutex._protocol(True)[name].parameters, values)
+        ]
+        given = {key: value for each in keys for key, value in each.items()}
+        payload = {"arguments": given, "timeout": 5.0, "log": ["lock", ids, "al"]}
+        new += [(3, name, payload), (3, name, {**payload, "format": 2})]
     named = {"name": held.id, "owner": "al"}
     old = [
         *[(2, "lock", {**named, "name": lock_id, "reason": "why", "expiration": 60})] * 4,
@@ -278,10 +301,12 @@ def ask(address, text):
 def test_the_server_answers_junk_and_other_clients_carry_on(dice, local):
     server = local.serve()
     profile = mutex._Profile("server", "server", True, bind_address=local.address)
-    bystander = mutex._Locks(mutex._ServerStore(profile), mutex._Log())
+    bystander = mutex._Locks(mutex._ServerStore(profile.link()), mutex._Log())
 
     def take(lock_id):
-        return bystander.acquire(mutex._new_request((lock_id,), 1, "al"), mutex._Wait(0))
+        return mutex._acquire(
+            bystander, mutex._Order(mutex._new_request((lock_id,), 1, "al"), max_wait=0)
+        )
 
     held = take("held").locks[0]
     for message in wire_messages("sound", held):
@@ -299,10 +324,15 @@ def test_the_server_answers_junk_and_other_clients_carry_on(dice, local):
             assert_showable(bystander.status(held.id))
             if number % 3 == 0:
                 claim = take(lock_id)
-                assert claim.acquired or claim.state.locks or claim.state.waiters
+                assert (
+                    claim.acquired
+                    or claim.state.locks
+                    or claim.state.waiters
+                    or claim.state.freezes
+                )
     assert 100 < accepted < 1100
 
-    for command in (["list"], ["history", "--limit", "1000"], ["prune"]):
+    for command in (["list"], ["history", "--limit", "1000"], ["prune"], ["stats"]):
         assert not re.search("[\0-\t\v-\x1f]", local.run(*command).stdout)
         assert local.json(*command)["command"] == command[0]
     local.run("try-lock", "fresh", "--", "true")

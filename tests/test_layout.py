@@ -2,6 +2,7 @@
 
 import ast
 import bisect
+import itertools
 import re
 import tomllib
 
@@ -21,11 +22,12 @@ def section(node):
 
 
 def definitions():
-    for node in TREE.body:
+    blocks = [node.body for node in TREE.body if isinstance(node, ast.If) and node.lineno > 100]
+    for node in [*TREE.body, *itertools.chain(*blocks)]:
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
             yield node.name, node
         elif isinstance(node, ast.Assign):
-            yield node.targets[0].id, node
+            yield from ((name.id, node) for name in getattr(node.targets[0], "elts", node.targets))
 
 
 def test_the_docstring_lists_the_sections():

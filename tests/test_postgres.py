@@ -128,7 +128,7 @@ def test_taking_waits_for_the_advisory_lock_and_then_sees_what_was_written(cli, 
         SET default_transaction_isolation = 'serializable'""")
     waiter = cli.queue("y", "-i", "0")
     peer = mutex._store_at(database, mutex._Log())
-    peer._run("""BEGIN;
+    peer._ask("""BEGIN;
         SELECT pg_advisory_xact_lock(hashtext('x')), pg_advisory_xact_lock(hashtext('y'));
         INSERT INTO releasetools_mutex (id, owner) VALUES ('x', 'peer')""")
     taker = cli.start("lock", "x")
@@ -141,7 +141,7 @@ def test_taking_waits_for_the_advisory_lock_and_then_sees_what_was_written(cli, 
     beats = "SELECT lapses_at FROM releasetools_mutex_queue WHERE ids = '{y}'"
     earlier = db(beats)
     until(lambda: db(beats) > earlier)
-    peer._run("COMMIT")
+    peer._ask("COMMIT")
     peer.close()
     taker.said("held by 'peer'")
     assert not waiter.stdout

@@ -1,5 +1,6 @@
 """`with mutex.lock(...)`."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -83,15 +84,15 @@ def test_a_pool_is_tried_until_it_is_full(here):
 
 
 def test_a_slow_first_connection_does_not_use_up_the_lease(here):
-    clock, connect, delays = mutex._clock, mutex._SqliteStore._open, []
+    clock, connect, delays = mutex._clock, mutex._SqliteFile._connect, []
 
     def slowly(store):
-        delays.append(100)
+        delays[:] = [100]
         return connect(store)
 
     with (
         mock.patch.object(mutex, "_clock", lambda: clock() + sum(delays)),
-        mock.patch.object(mutex._SqliteStore, "_open", slowly),
+        mock.patch.object(mutex._SqliteFile, "_connect", slowly),
         mutex.lock("x") as held,
     ):
         assert not held.lost
@@ -184,7 +185,7 @@ def test_a_log_that_blocks_does_not_hold_up_the_renewal(here):
 
     with (
         mock.patch.object(mutex._SqliteStore, "extend", failing_once),
-        mock.patch.object(mutex._PythonLog, "warn", lambda *_: retried.wait(60)),
+        mock.patch.object(logging.Logger, "warning", lambda *_: retried.wait(60)),
         mutex.lock("x", expiration=9),
     ):
         assert retried.wait(30)

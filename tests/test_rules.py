@@ -54,7 +54,7 @@ class Model:
                 assert lock.id not in earlier.ids or has_a_choice, "passed an earlier waiter"
 
     def release(self, lock):
-        dropped = self.store.drop((lock,), "released").changed
+        dropped = self.store.drop((lock,), mutex._RELEASED).changed
         if lock.id in self.holders:
             assert bool(dropped) == (self.holders[lock.id] == lock), "freed a successor's lock"
             if dropped:
@@ -74,10 +74,10 @@ class Model:
             self.age(past[-1].id)
         elif roll < 0.96 and past:  # a former holder that comes back late
             lock = choose(past)
-            assert self.store.extend((lock,), 3600, None).changed == ()
+            assert self.store.extend((lock,), mutex._Renewal(3600)).changed == ()
             self.release(lock)
         elif self.queue:
-            self.store.leave(self.queue.pop(self.random.randrange(len(self.queue))))
+            self.store.leave(self.queue.pop(self.random.randrange(len(self.queue))), True)
 
     def drain(self):
         """Nobody is starved: with the holders gone, the first in the queue always goes on."""
@@ -85,7 +85,7 @@ class Model:
             first = self.queue[0]
             for lock in list(self.holders.values()):
                 self.release(lock)
-            state = self.store.look(IDS, False).state
+            state = self.store.look(IDS, True).state
             assert first.attempt in mutex._worth_waking(state)
             for newer in reversed(self.queue[1:4]):
                 self.attempt(newer)
@@ -103,13 +103,12 @@ def store_and_ager(request, tmp_path, monkeypatch):
         store = mutex._store_at(f"sqlite://{tmp_path}/locks.db", mutex._Log())
 
         def age(lock_id):
-            with store._transaction() as db:
-                db.execute("UPDATE locks SET expires = 0 WHERE id = ?", (lock_id,))
+            store._write(lambda it: it.rows("UPDATE locks SET expires = 0 WHERE id = ?", lock_id))
     else:
         store = mutex._store_at(request.getfixturevalue("database"), mutex._Log())
 
         def age(lock_id):
-            store._run(f"UPDATE releasetools_mutex SET expires_at = 'epoch' WHERE id = '{lock_id}'")
+            store._ask(f"UPDATE releasetools_mutex SET expires_at = 'epoch' WHERE id = '{lock_id}'")
 
     store.timeout = 60
     yield store, age
