@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 
@@ -14,6 +15,13 @@ QUEUED_STORES = ["sqlite", "postgres", "pgbouncer", "server"]
 DISPOSABLE = "fsync = off\nfull_page_writes = off\nautovacuum = off"
 
 gc.set_threshold(50_000)  # GitHub's schemas are a million objects, none of them garbage
+
+
+def pytest_configure():
+    """`&` and nohup ignore these signals, which commands would inherit. They inherit no handler."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_addoption(parser):
