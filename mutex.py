@@ -1597,12 +1597,14 @@ class _Store:
         pass
 
 
-def _with_expiries(locks: Iterable[_Lock], changes: Iterable[Sequence[Any]]) -> tuple[_Lock, ...]:
-    """Those of the locks that are among the rows (id, created, expires)."""
-    expiries = {(lock_id, created): expires for lock_id, created, expires in changes}
-    return tuple(
-        lock._replace(expires=expiries[lock.pin]) for lock in locks if lock.pin in expiries
-    )
+def _reply_to_change(
+    state: _State, locks: Iterable[_Lock], rows: Iterable[Sequence[Any]]
+) -> _Reply:
+    """`rows` are the id, created and expires of those of the locks that were changed."""
+    expiries = {(lock_id, created): expires for lock_id, created, expires in rows}
+    latest = {lock.pin: lock for lock in state.locks}
+    changed = (latest.get(lock.pin, lock) for lock in locks if lock.pin in expiries)
+    return _Reply(state, tuple(lock._replace(expires=expiries[lock.pin]) for lock in changed))
 
 
 def _listed(state: _State, owner: str | None, expired_only: bool) -> _State:
@@ -3270,9 +3272,8 @@ class _PostgresStore(_Store):
             lambda sql: sql.front(ids),
             feature or "shared and broken locks" * any(lock.cover for lock in locks),
         )
-        state, changed = (
-            _pg_state(ids, rows[-1][1]),
-            _with_expiries(locks, _tagged(rows, "changed")),
+        state, changed = _reply_to_change(
+            _pg_state(ids, rows[-1][1]), locks, _tagged(rows, "changed")
         )
         missed = {lock.pin for lock in locks if not lock.cover} - {lock.pin for lock in changed}
         if covered := tuple(lock for lock in state.locks if lock.cover and lock.pin in missed):
@@ -5536,7 +5537,7 @@ class _Relay(_Store):
 
     def _change(self, method: str, locks: tuple[_Lock, ...], change: object) -> _Reply:
         state, changed = self._reply(method, locks, change)
-        return _Reply(state, _with_expiries(locks, ((*it.pin, it.expires) for it in changed)))
+        return _reply_to_change(state, locks, ((*it.pin, it.expires) for it in changed))
 
     def look(self, ids: tuple[str, ...], detailed: bool) -> _Reply:
         return self._reply("look", ids, detailed)

@@ -25,7 +25,7 @@ MANY = [f"id{number}" for number in range(101)]
         (["lock", "deploy", "./deploy.sh"], "put -- before it"),
         (["lock", "x", "ls", "-l"], "go after --"),
         (["lock", "x", "--", ""], "name after -- is empty"),
-        (["list", "x"], "one word too many"),
+        (["list", "x", "y"], "one word too many"),
         (["status", "x", "--", "true"], "runs no program"),
         (["lock", "x", "--expir", "5"], "no option --expir"),
         (["lock", "x", "-r"], "--option=VALUE"),

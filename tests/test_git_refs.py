@@ -87,6 +87,7 @@ def test_stored_format(mutex, github):
         "url": None,
         "renewing": False,
         "repository": [github.api, github.node_id],
+        "details": {"caller": record["details"]["caller"], "work": {}},
     }
     assert record["expires"] - record["created"] == pytest.approx(600_000, abs=30_000)
 

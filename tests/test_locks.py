@@ -1,8 +1,12 @@
 """Taking, renewing and giving back: the same on every store."""
 
+import contextlib
+import getpass
 import json
 import re
 import shlex
+import signal
+import sqlite3
 from datetime import datetime
 
 import pytest
@@ -46,9 +50,18 @@ def test_lock_status_unlock(anywhere):
         "token": 1,
         "host": record["host"],
         "url": "https://ci.example/7",
+        "user": getpass.getuser(),
+        "pid": int(record["pid"]),
+        "program": None,
+        "renewedAt": record["createdAt"],
+        "shared": False,
+        "activity": "idle",
+        "brokenBy": None,
+        "brokenReason": None,
     }
     assert seconds_between(record["createdAt"], record["expiresAt"]) == pytest.approx(90, abs=5)
     held = {"command": "status", "id": "deploy", "held": True, "lock": record, "waiters": []}
+    held.update(holders=[record], freezes=[], slots=[])
     assert anywhere.json("status", "deploy") == held
 
     refused = anywhere.json("try-lock", "deploy", "-o", "al", code=4)
@@ -63,7 +76,12 @@ def test_lock_status_unlock(anywhere):
         "outcome": "unlocked",
         "lock": record,
     }
-    assert anywhere.json("status", "deploy", code=4) == {**held, "held": False, "lock": None}
+    assert anywhere.json("status", "deploy", code=4) == {
+        **held,
+        "held": False,
+        "lock": None,
+        "holders": [],
+    }
     again = anywhere.json("unlock", "deploy")
     assert (again["ok"], again["outcome"], again["lock"]) == (True, "not-found", None)
 
@@ -94,7 +112,7 @@ def test_renewing_only_lengthens(anywhere):
     assert (kept["extended"], kept["lock"]) == (False, first)
     longer = anywhere.json("renew", "x")
     assert longer["extended"]
-    assert {**longer["lock"], "expiresAt": first["expiresAt"]} == first
+    assert {**longer["lock"], **{key: first[key] for key in ("expiresAt", "renewedAt")}} == first
     assert seconds_between(first["createdAt"], longer["expires"]) == pytest.approx(3600, abs=60)
     assert anywhere.json("renew", "x", "-e", "never")["expires"] is None
     assert anywhere.json("renew", "x")["extended"] is False
@@ -113,7 +131,8 @@ def test_an_expired_lock_is_shown_refused_renewal_and_taken_over(anywhere):
 
 
 def test_list_and_prune(anywhere):
-    assert anywhere.json("list") == {"command": "list", "owner": None, "count": 0, "locks": []}
+    empty = {"command": "list", "owner": None, "count": 0, "locks": [], "queues": [], "freezes": []}
+    assert anywhere.json("list") == empty
     anywhere.run("lock", "b", "-o", "al", "-e", "never")
     expired(anywhere, "a", "-o", "bo")
 
@@ -157,10 +176,28 @@ def test_a_program_keeps_its_lease_alive(anywhere):
     assert holder.finish() == 0
 
 
+@contextlib.contextmanager
+def frozen(holder, cli):
+    holder.signal(signal.SIGSTOP)
+    while cli.store == "sqlite" and is_busy(cli.folder / "locks.db"):  # caught in a transaction
+        holder.signal(signal.SIGCONT)
+        holder.signal(signal.SIGSTOP)
+    yield
+    holder.signal(signal.SIGCONT)
+
+
+def is_busy(path):
+    db = sqlite3.connect(path, timeout=1)
+    with contextlib.closing(db), contextlib.suppress(sqlite3.OperationalError):
+        return not db.execute("BEGIN EXCLUSIVE")
+    return True
+
+
 def test_a_release_leaves_a_successor_alone(anywhere):
     holder = anywhere.hold("x")
-    anywhere.run("unlock", "x")
-    successor = anywhere.json("lock", "x")["lock"]
+    with frozen(holder, anywhere):
+        anywhere.run("break", "x", "--now", "-r", "hung")
+        successor = anywhere.json("lock", "x")["lock"]
     holder.finish()
     assert "someone else took it" in holder.stderr
     assert anywhere.json("status", "x")["lock"] == successor

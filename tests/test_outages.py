@@ -35,14 +35,14 @@ def test_a_retry_recognises_the_lock_whose_reply_was_lost(link, words):
     link.lose_reply(TAKE)
     record = link.cli.json(*words)["lock"]
     assert (link.lost, record["token"]) == (1, 1)
-    assert link.direct.json("list")["locks"] == [record]
+    assert link.direct.json("list")["locks"] == [{**record, "waiting": 0}]
 
 
 def test_a_retried_pool_request_does_not_take_a_second_lock(link):
     link.direct.run("lock", "x")
     # The first try, for x, is refused. While the reply to the second is lost, x comes free.
     link.lose_reply(
-        b"'79', 'hex'), 'UTF8') COLLATE \"default\"]::text[]) wanted",
+        b"FROM allowed, unnest(ARRAY['y'",
         then=lambda: link.direct.run("unlock", "x"),
     )
     assert link.cli.json("lock", "--any", "x", "y")["id"] == "y"
@@ -66,7 +66,7 @@ def test_a_lock_that_changes_hands_between_the_look_and_the_write_is_spared(link
     link.direct.run("lock", "x")
     link.before(write, change_hands)
     assert link.cli.json(command, "x", code=4)["outcome"] == "superseded"
-    assert link.direct.json("list")["locks"] == successors
+    assert link.direct.json("list")["locks"] == [{**successors[0], "waiting": 0}]
 
 
 def test_lost_replies_do_not_disturb_a_program(link):

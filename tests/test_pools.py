@@ -158,4 +158,4 @@ def test_an_owner_who_has_none_of_a_pool_is_told_so(anywhere):
     refusal = anywhere.json("renew", *pool, code=4)
     assert (refusal["outcome"], refusal["lock"]) == ("not-found", None)
     assert "None of 's1' and 's2' is yours" in anywhere.run("unlock", *pool).stderr
-    assert anywhere.json("list")["locks"] == [theirs]
+    assert anywhere.json("list")["locks"] == [{**theirs, "waiting": 0}]

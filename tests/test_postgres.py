@@ -212,12 +212,15 @@ def test_a_failed_release_does_not_fail_a_python_block(cli, db, database, caplog
 def test_acquire_renew_and_release_are_one_round_trip_each(cli, postgres):
     with fresh_database(postgres.url("")) as url, Proxy(postgres.port) as proxy:
         cli.use(url).run("list")
-        holder = cli.use(proxy.url(url)).hold("x", "-e", "15")
+        holder = cli.use(proxy.url(url)).hold("x", "-e", "9")
         until(lambda: any(b"greatest(least" in request for request in proxy.requests))
         holder.finish()
         queries = [request for request in proxy.requests if request.startswith(b"Q")]
         verbs = [b"INSERT INTO releasetools_mutex AS", b"UPDATE releasetools_mutex l", b"pg_notify"]
-        assert [verb in query for verb, query in zip(verbs, queries, strict=True)] == [True] * 3
+        writes = [query for query in queries if b"BEGIN" in query]
+        assert [verb in query for verb, query in zip(verbs, writes, strict=True)] == [True] * 3
+        # What lies between them is a holder's listening and looking for word of a break.
+        assert (queries[0], queries[-1]) == (writes[0], writes[-1])
 
 
 def test_the_oldest_supported_server(cli, old_postgres):

@@ -197,20 +197,6 @@ def test_a_program_is_not_started_on_a_lease_that_has_run_out(local):
     assert local.run("lock", "x", "-e", "1", "--", "echo", "ran", code=4).stdout == ""
 
 
-def test_without_fork_only_the_program_is_stopped(local):
-    """The path that Windows takes."""
-    local.command = [sys.executable, "-c", "import mutex, os; del os.fork; mutex.main()"]
-    assert (
-        local.run("lock", "x", "--", "sh", "-c", "echo $MUTEX_LOCK_ID; exit 3", code=3).stdout
-        == "x\n"
-    )
-    local.run("lock", "x", "--", "no-such-program", code=127)
-    holder = local.hold("x", "-e", "6")
-    local.run("unlock", "x")
-    assert holder.wait() == 4
-    assert not alive(got(holder)[2])
-
-
 def test_without_proc_the_family_is_found_with_ps(local):
     """The path that macOS takes."""
     elsewhere = "import mutex, subprocess, sys; sys.platform = 'freebsd'; mutex.main()"

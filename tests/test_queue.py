@@ -20,7 +20,18 @@ def test_waiters_are_served_in_order(queued):
     assert "(migrating)" in waiters[2].stderr
     listed = queued.json("status", "x")["waiters"]
     assert [(each["owner"], each["reason"]) for each in listed] == [(n, f"for {n}") for n in "abcd"]
-    assert set(listed[0]) == {"owner", "reason", "host", "url", "since"}
+    assert set(listed[0]) == {
+        "owner",
+        "reason",
+        "host",
+        "url",
+        "since",
+        "user",
+        "pid",
+        "program",
+        "shared",
+        "priority",
+    }
     assert "waiter 4:  'd'" in queued.run("status", "x").stdout
 
     holder.finish()
@@ -102,7 +113,8 @@ def test_wait_returns_when_the_lock_is_free_and_never_takes_it(anywhere):
 
 
 def test_history(queued):
-    assert queued.json("history") == {"command": "history", "id": None, "count": 0, "entries": []}
+    empty = {"command": "history", "id": None, "count": 0, "entries": [], "freezes": []}
+    assert queued.json("history") == empty
     queued.run("lock", "x", "-o", "lapsed", "-e", "2", env={"BUILD_URL": "https://ci.example/1"})
     queued.run("lock", "x", "-o", "ran", "-r", "why", "--", "true")
     queued.run("lock", "x", "-o", "by hand")

@@ -73,6 +73,16 @@ def test_start_status_stop(mutex):
         "bindAddress": mutex.address,
         "logPath": str(log),
         "protocolVersion": 3,
+        "features": [
+            "break",
+            "shared",
+            "priority",
+            "supersede",
+            "freeze",
+            "queries",
+            "stats",
+            "crowd",
+        ],
         "store": health["store"],
         "pool": {"healthy": True, "total": idle + 1, "idle": idle, "waiting": 0},
     }
@@ -265,7 +275,8 @@ def test_the_pool_has_ten_connections_at_most(mutex, database):
         with stalled(database, "deploy"):
             request = {"name": "deploy", "expiration": 60}
             takers = [threads.submit(result, mutex, 2, "lock", **request) for _ in range(30)]
-            until(lambda: sessions(database, "wait_event = 'advisory'") >= 9)
+            until(lambda: sessions(database, "wait_event = 'advisory'") >= 6)
+            assert result(mutex, 3, "look", ids=["other"], detailed=False)  # holders have the rest
         assert sum(taker.result()["acquired"] for taker in takers) == 1
     assert sessions(database) <= 10
     assert result(mutex, 1, "health")["pool"]["total"] <= 10
