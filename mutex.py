@@ -66,6 +66,7 @@ import contextvars
 import copy
 import fnmatch
 import functools
+import gc
 import json
 import math
 import os
@@ -293,6 +294,9 @@ class _Ending(NamedTuple):
     if_idle: bool = False  # only while no work runs under the lock
 
 
+_RELEASED = _Ending("released")
+
+
 class _Lock(NamedTuple):
     """One acquisition. (id, created) tells it from every other; the rest may be unknown."""
 
@@ -437,7 +441,10 @@ class _Renewal(NamedTuple):
 
 
 class _Reply(NamedTuple):
-    """The locks that a write took, renewed or removed, and the state after it."""
+    """The locks that a write took, renewed or removed, and the state after it.
+
+    Once a single id has been taken or released, that state may leave out waiters and freezes.
+    """
 
     state: _State
     changed: tuple[_Lock, ...] = ()
@@ -1630,6 +1637,10 @@ def _cause(error: object) -> str:
 # ==================================================================================================
 
 _URL_VARIABLE = "MUTEX_DATABASE_URL"
+_TLS_ADVICE = (
+    f"add sslmode=verify-full to {_URL_VARIABLE}, and sslrootcert=FILE if the server's "
+    "certificate is from a private authority"
+)
 _TLS_FILES = ("sslrootcert", "sslcert", "sslkey")
 # The settings that are honoured, with the variable that fills each in where the URL is silent.
 _SETTINGS = {
@@ -1754,7 +1765,9 @@ def _split_postgres_url(url: str) -> dict[str, str]:
     for name, value in pairs:
         parts[name] = value.replace("+", " ") if name == "options" else value
     decoded = {name: _unescape(value) for name, value in parts.items() if value}
-    if re.search("[\0\r\n\ud800-\udfff]", "".join(decoded.values())):
+    # A password may have a line break, if that is written %0A.
+    checked = {**decoded, "password": parts["password"]}
+    if re.search("[\0\r\n\ud800-\udfff]", "".join(checked.values())) or "%00" in url:
         raise ConfigError(f"{_URL_VARIABLE} has a line break, a NUL or bytes that are not UTF-8")
     return decoded
 
@@ -1819,9 +1832,7 @@ def _choose_tls(asked: str, parts: dict[str, str], hosts: Sequence[str], log: _L
     elif applied == "disable" and (unused or not all(map(_is_local, hosts))):
         named = [_SETTINGS[name] if _SETTINGS.get(name) in os.environ else name for name in unused]
         idle = f", so {', '.join(named)} has no effect" if unused else ""
-        log.warn(
-            f"the connection is not encrypted{idle}; add sslmode=verify-full to {_URL_VARIABLE}"
-        )
+        log.warn(f"the connection is not encrypted{idle}; {_TLS_ADVICE}")
     elif applied in ("no-verify", "prefer") and {"sslcrl", "sslcrldir"} & set(parts):
         raise ConfigError(f"sslcrl and sslcrldir need sslmode=verify-full in {_URL_VARIABLE}")
     log.debug(f"sslmode: {asked or 'none'} was asked for, {applied} applies")
@@ -2325,7 +2336,7 @@ def _login_error(error: Exception, target: _Target) -> MutexError:
         )
     # Poolers give one SQLSTATE for everything, so the words have to decide.
     if target.tls == "disable" and re.search("SSL|TLS|no encryption|insecure", text):
-        fix = f"If it insists on TLS, add sslmode=verify-full to {_URL_VARIABLE}"
+        fix = f"If it insists on TLS, {_TLS_ADVICE}"
     elif code == "28P01" or re.search("password|authentication failed", text):
         fix = f"Check the user and password in {_URL_VARIABLE} (a % in it is written %25)"
     elif "startup parameter" in text:
@@ -2574,7 +2585,7 @@ _PG_IS_COVER = f"coalesce(l.owner, '') IN ('{_READERS}', '{_STOPPING}')"
 _PG_LOCKS = f"""releasetools_mutex l LEFT JOIN releasetools_mutex_history h
     ON h.id = l.id AND h.created_at = l.created_at AND NOT {_PG_IS_COVER}"""
 _PG_WRITER = "(details ? 'shared') IS NOT TRUE"
-_PG_FROZEN, _PG_ELSEWHERE = "MX001", "MX002"  # SQLSTATEs of our own
+_PG_FROZEN, _PG_ELSEWHERE, _PG_IN_USE = "MX001", "MX002", "MX003"  # SQLSTATEs of our own
 
 # Where to make the tables, unless the URL says: never a second set, and where other roles look.
 _PG_CHOOSE_SCHEMA = f"""DO $$ DECLARE elsewhere text; BEGIN
@@ -2704,6 +2715,8 @@ def _pg_pinned(row: str, pins: Iterable[tuple[str, int]]) -> str:
 
 def _pg_lock_ids(ids: Sequence[str]) -> str:
     """A statement of its own: the next one's snapshot must date from after this wait."""
+    if len(ids) == 1:
+        return f"SELECT 'locked', pg_advisory_xact_lock(hashtext({_sql(ids[0])}));"
     return f"""SELECT 'locked', count(pg_advisory_xact_lock(key)) FROM
         (SELECT hashtext(id) AS key FROM unnest({_sql(ids)}) id ORDER BY 1) keys;"""
 
@@ -2825,7 +2838,7 @@ class _Statements:
             replace = f"""expires_at = greatest(l.expires_at, excluded.expires_at), created_at =
                 CASE WHEN l.expires_at > {now} THEN l.created_at ELSE excluded.created_at END
               WHERE l.expires_at <= {now} OR l.owner = excluded.owner"""
-        queued = f", queued AS ({self.enqueue(request, 'NOT EXISTS (SELECT FROM taken)')})"
+        refused = "NOT EXISTS (SELECT FROM taken)"
         return f"""
             WITH clock AS (SELECT {_PG_NOW} AS now),
             allowed AS (SELECT now, nextval('releasetools_mutex_tokens') AS token
@@ -2841,7 +2854,7 @@ class _Statements:
                 {replace} RETURNING id, created_at),
             served AS (DELETE FROM releasetools_mutex_queue
               WHERE attempt = {_sql(request.attempt)} AND EXISTS (SELECT FROM taken))
-            {queued if plan.or_queue else ""}
+            {f", queued AS ({self.enqueue(request, refused)})" if plan.or_queue else ""}
             INSERT INTO releasetools_mutex_history (id, created_at, ends_at, token, owner, reason,
               attempt, host, url, waited_ms, renewing {self._new(", details")})
             SELECT id, created, expires, token, {_sql(request.owner, request.reason)},
@@ -3131,12 +3144,16 @@ class _Tables:
     def _create(self, timeout: float) -> None:
         # The two-key form, which no lock id's key can collide with. ALTER TABLE holds up every
         # renewal while it waits, so it does not wait long.
-        self._session.run(
-            f"""SELECT pg_advisory_xact_lock(hashtext('releasetools_mutex'), 0);
-            SET LOCAL lock_timeout = 500; {_PG_CHOOSE_SCHEMA} {_pg_schema_sql()}""",
-            "",
-            timeout,
-        )
+        try:
+            self._session.run(
+                f"""SELECT pg_advisory_xact_lock(hashtext('releasetools_mutex'), 0);
+                SET LOCAL lock_timeout = 500; {_PG_CHOOSE_SCHEMA} {_pg_schema_sql()}""",
+                "",
+                timeout,
+            )
+        except _SqlError as error:  # told apart from a role's own lock_timeout
+            error.code = _PG_IN_USE if error.code == "55P03" else error.code
+            raise
 
     def _run_creating(self, run: Callable[[], _T], timeout: float) -> _T:
         try:
@@ -3156,7 +3173,7 @@ class _Tables:
                     self._upgrade_at = 0
                     return result
                 except (_SqlError, _NotPrimary) as error:
-                    if feature or getattr(error, "code", "42501") not in ("42501", "55P03"):
+                    if feature or getattr(error, "code", "42501") not in ("42501", _PG_IN_USE):
                         raise
                     self._upgrade_at = _clock() + 60 * isinstance(error, _SqlError)
             return self._run_creating(lambda: run(False), timeout)
@@ -3184,7 +3201,8 @@ class _Tables:
             )
         if error.code == _PG_FROZEN:
             return NotAcquired(error.text)
-        return _Unavailable(str(error)) if error.code in ("55P03", "42P07", "42710") else error
+        passing = ("55P03", _PG_IN_USE, "42P07", "42710")
+        return _Unavailable(str(error)) if error.code in passing else error
 
     def survey(self) -> str:
         """A statement that finds other sets of tables, until one message has got through."""
@@ -3219,18 +3237,19 @@ class _PostgresStore(_Store):
     def _run(
         self,
         write: Callable[[_Statements], str] | None,
-        read: Callable[[_Statements], str],
+        read: Callable[[_Statements], str] | None,
         feature: str = "",
         durable: bool = True,
     ) -> list[Any]:
         def run(upgraded: bool) -> list[Any]:
             sql = _Statements(upgraded, self.channel)
             # So that a right which only the read needs is missed before the write, not after it.
-            proof = "SELECT FROM releasetools_mutex_freezes WHERE false;" * upgraded
-            change = proof + write(sql) if write else ""
-            return self._session.run(
-                change, self._tables.survey() + read(sql), self.timeout, durable
+            proof = "SELECT FROM releasetools_mutex_freezes WHERE false;" * (
+                upgraded and bool(read)
             )
+            change = proof + write(sql) if write else ""
+            question = self._tables.survey() + (read(sql) if read else "")
+            return self._session.run(change, question, self.timeout, durable)
 
         rows = self._tables.run(run, self.timeout, feature)
         self._tables.note(rows)
@@ -3246,35 +3265,52 @@ class _PostgresStore(_Store):
     def _feature_of(self, request: _Request) -> str:
         return "shared locks" if request.shared else "supersede" * (request.rank is not None)
 
+    def _write(
+        self,
+        ids: tuple[str, ...],
+        write: Callable[[_Statements], str],
+        read: Callable[[_Statements], str],
+        feature: str,
+        is_simple: bool,
+    ) -> tuple[_State, list[list[Any]]]:
+        """The state afterwards, and the rows tagged 'changed'. Reading the state costs as much as
+        writing, so after a simple write it is read only if that was refused."""
+        now = f"SELECT 'now', {_pg_instant(_PG_NOW)};" * is_simple
+        rows = self._run(
+            lambda sql: _pg_lock_ids(ids) + write(sql) + now, None if is_simple else read, feature
+        )
+        changed = _tagged(rows, "changed")
+        if is_simple and changed:
+            return _State(ids, _tagged(rows, "now")[0][0]), changed
+        return _pg_state(ids, (self._run(None, read) if is_simple else rows)[-1][1]), changed
+
     def take(self, plan: _Plan) -> _Reply:
         request = plan.request
         trims = not plan.waited and self._tables.is_trim_due()  # never on a hand-off
-        rows = self._run(
-            lambda sql: _pg_lock_ids(request.ids) + sql.take(plan) + sql.trim() * trims,
+        is_simple = not (request.ids[1:] or request.shared or plan.with_slots)
+        state, rows = self._write(
+            request.ids,
+            lambda sql: sql.take(plan) + (sql.trim() if trims else ""),
             lambda sql: sql.front(request.ids, request, plan.with_slots),
             self._feature_of(request),
+            is_simple,
         )
-        taken = (
-            _granted(request, *granted)._replace(cover=cover)
-            for *granted, cover in _tagged(rows, "changed")
-        )
-        return _Reply(_pg_state(request.ids, rows[-1][1]), tuple(taken))
+        taken = tuple(_granted(request, *row)._replace(cover=cover) for *row, cover in rows)
+        return _Reply(state._replace(locks=taken) if taken and is_simple else state, taken)
 
     def _change(
         self,
         locks: tuple[_Lock, ...],
         change: Callable[[_Statements, Sequence[_Lock]], str],
         feature: str = "",
+        is_simple: bool = False,
     ) -> _Reply:
         ids = _ids_of(locks)
-        rows = self._run(
-            lambda sql: _pg_lock_ids(ids) + change(sql, locks),
-            lambda sql: sql.front(ids),
-            feature or "shared and broken locks" * any(lock.cover for lock in locks),
+        feature = feature or "shared and broken locks" * any(lock.cover for lock in locks)
+        state, rows = self._write(
+            ids, lambda sql: change(sql, locks), lambda sql: sql.front(ids), feature, is_simple
         )
-        state, changed = _reply_to_change(
-            _pg_state(ids, rows[-1][1]), locks, _tagged(rows, "changed")
-        )
+        state, changed = _reply_to_change(state, locks, rows)
         missed = {lock.pin for lock in locks if not lock.cover} - {lock.pin for lock in changed}
         if covered := tuple(lock for lock in state.locks if lock.cover and lock.pin in missed):
             # They have been covered since the caller looked, which is too rare to plan for.
@@ -3291,7 +3327,8 @@ class _PostgresStore(_Store):
 
     def drop(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
         feature = "break" * ending.if_idle
-        return self._change(locks, lambda sql, locks: sql.drop(locks, ending), feature)
+        is_simple = ending == _RELEASED and not (locks[1:] or locks[0].cover)
+        return self._change(locks, lambda sql, locks: sql.drop(locks, ending), feature, is_simple)
 
     def _change_queue(self, request: _Request, write: Callable[[_Statements], str]) -> _Reply:
         """No lock depends on a place in the queue, so these writes wait for no standby."""
@@ -3399,7 +3436,7 @@ class _PostgresStore(_Store):
                 OR EXISTS (SELECT FROM unnest(ids) id WHERE id LIKE {_pg_like(pattern)});"""
 
     def _change_freezes(self, write: str) -> tuple[_Freeze, ...]:
-        rows = self._run(lambda sql: write, lambda sql: "", "freezes")
+        rows = self._run(lambda sql: write, None, "freezes")
         return tuple(_FREEZE.read(row) for (row,) in _tagged(rows, "freeze"))
 
     def freeze(self, freeze: _Freeze, lease: int | None) -> tuple[_Freeze, ...]:
@@ -4517,7 +4554,6 @@ class _GitStore(_Store):
 _LEAST_RETRY = 8.0  # seconds for which even a single attempt is retried, to learn what became of it
 _UNLOCK_GRACE = 20  # seconds that unlock gives a program to stop
 _HISTORY_PAGE = 5000
-_RELEASED = _Ending("released")
 
 
 class _Claim(NamedTuple):
@@ -5125,6 +5161,7 @@ class _Wait:
         return None
 
     def _sleep_and_look(self) -> None:
+        self._observer.check()
         claim, began = self._claim, self._clock.now()
         uncounted = self._observer.stops_clock(claim)
         self._sleeps += 1
@@ -5151,8 +5188,10 @@ class _Wait:
     def _longest_sleep(self) -> float:
         return max(min(self._order.poll, self._deadline - self._clock.now()), 0)
 
-    def _in_slices(self, pause: Callable[[_Request, float], bool], seconds: float) -> bool:
-        end, longest = self._clock.now() + seconds, self._observer.check_interval
+    def _in_slices(
+        self, pause: Callable[[_Request, float], bool], seconds: float, least: float = 0
+    ) -> bool:
+        end, longest = self._clock.now() + seconds, max(self._observer.check_interval, least)
         while True:
             left = max(end - self._clock.now(), 0)
             if pause(self._claim.request, min(left, longest)):
@@ -5192,7 +5231,7 @@ class _Wait:
         turns = _turns(self._claim.state, self._claim.request)
         gap = min(turns / _FRONT if self._queue_moved else math.inf, _HEARTBEAT)
         self._queue_moved = False
-        return self._in_slices(self._locks.store.pause_far, min(gap, self._longest_sleep()))
+        return self._in_slices(self._locks.store.pause_far, min(gap, self._longest_sleep()), 2)
 
 
 def _slots_text(state: _State) -> str:
@@ -6049,8 +6088,7 @@ _SWEEP_GRACE = 10.0  # for descendants of a signalled program, under a lock that
 @functools.cache
 def _ignored_signals() -> frozenset[int]:
     """Those that our caller ignores, as under nohup. Ask before any handler is set."""
-    names = (name for name in signal.Signals if name.name not in ("SIGPIPE", "SIGXFSZ"))
-    return frozenset(name for name in names if signal.getsignal(name) == signal.SIG_IGN)
+    return frozenset(it for it in signal.valid_signals() if signal.getsignal(it) == signal.SIG_IGN)
 
 
 def _stop_signals() -> list[int]:
@@ -7717,8 +7755,8 @@ class _Pool:
                 self._idle.pop(0).close()
 
     @contextlib.contextmanager
-    def _admitted(self, method: str, timeout: float) -> Iterator[None]:
-        permits = [self._waiters_permits] * (method not in _HOLDERS_CALLS) + [self._permits]
+    def _admitted(self, urgent: bool, timeout: float) -> Iterator[None]:
+        permits = [self._permits] if urgent else [self._waiters_permits, self._permits]
         deadline = _clock() + timeout
         with contextlib.ExitStack() as held:
             with self._mutex:
@@ -7751,7 +7789,8 @@ class _Pool:
                 self._idle += reusable
 
     def call(self, method: str, arguments: Sequence[Any], timeout: float = _REPLY_TIMEOUT) -> Any:
-        with self._admitted(method, timeout):
+        urgent = method in _HOLDERS_CALLS and not (method == "look" and arguments[1])
+        with self._admitted(urgent, timeout):
             guessing = self._guessing
             try:
                 return self._call(method, arguments, timeout)
@@ -7831,9 +7870,11 @@ class _Sleepers:
 
     def admit(self, attempt: str) -> None:
         with self._mutex:
-            if attempt not in self._seen and len(self._seen) >= self.limit:
+            # The last threads are kept for holders.
+            full = len(self._seen) >= self.limit or threading.active_count() > _MAX_THREADS - 1000
+            if full and attempt not in self._seen:
                 raise MutexError(
-                    f"the mutex server has {self.limit} waiters, which is its limit; "
+                    f"the mutex server has {len(self._seen)} waiters, which is its limit; "
                     "try again later, or run a second server"
                 )
             self._seen[attempt] = _clock()
@@ -7985,7 +8026,8 @@ def _call_for_old_client(store: _Store, method: str, arguments: list[Any]) -> An
         for lock_id in arguments[0].ids:
             if freeze := _freeze_on(state, lock_id, arguments[0].request.owner):
                 raise NotAcquired(f"'{lock_id}' is {_freeze_text(freeze)}")
-    waiters = store.look(state.ids, True).state.waiters if state.waiters and state.ids else ()
+    partial = state.ids and (state.waiters or method in ("take", "drop"))
+    waiters = store.look(state.ids, True).state.waiters if partial else ()
     by_id = collections.defaultdict(list)
     for lock in state.locks:
         by_id[lock.id].append(lock)
@@ -11196,6 +11238,7 @@ def main() -> NoReturn:
     """The `mutex` command. It ends the process at once: a thread may be stuck on a full pipe."""
     if sys.version_info < (3, 9):  # noqa: UP036
         sys.exit(f"mutex: needs Python 3.9 or newer, and {sys.executable} is older")
+    gc.set_threshold(100_000)  # start-up makes many objects and next to no garbage
     _ignored_signals()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
