@@ -190,6 +190,10 @@ class _Unavailable(MutexError):
         self.retry_after = retry_after
 
 
+class _NeedsUpgrade(MutexError):
+    """A feature lacks its tables, and we may not make them."""
+
+
 class _Log:
     """Where the lower sections send remarks. This one drops them. None may block for long."""
 
@@ -1231,7 +1235,9 @@ def _next_look(state: _State, request: _Request) -> float:
 # `details`, a JSON object that leaves out defaults. No format follows from a record's definition:
 # a field is stored or sent only where it is named here.
 
-_REENTERED = "shared"  # format 1's word, in place of a lock's attempt
+# In place of a lock's attempt, once its owner has re-entered it. The first is format 1's word, and
+# an old copy that enters writes it without naming its work. So it means that the work is unknown.
+_REENTERED, _REENTERED_OPENLY = "shared", "entered"
 
 
 class _Codec(NamedTuple):
@@ -1325,16 +1331,15 @@ class _Layout(Generic[_T]):
 
 class _LockLayout(_Layout[_Lock]):
     def fields(self, record: _Lock) -> list[Any]:
-        return super().fields(record._replace(attempt=_REENTERED) if record.reentered else record)
+        word = _REENTERED if record.work is None else _REENTERED_OPENLY
+        return super().fields(record._replace(attempt=word) if record.reentered else record)
 
     def make(self, fields: Iterable[Any], details: Mapping[str, Any] | None) -> _Lock:
         lock = super().make(fields, details)
-        if lock.attempt != _REENTERED:
+        if lock.attempt not in (_REENTERED, _REENTERED_OPENLY):
             return lock
-        # An old copy that re-enters leaves the details alone, and so its work is not among them.
-        return lock._replace(
-            attempt=None, reentered=True, work=lock.work if lock.reentered else None
-        )
+        work = None if lock.attempt == _REENTERED else lock.work
+        return lock._replace(attempt=None, reentered=True, work=work)
 
 
 _BOOLEAN = _scalar("true or false", bool)
@@ -1378,7 +1383,6 @@ _LOCK = _LockLayout(
         "attempt": _ANY_TEXT,
         "renewing": _BOOLEAN,
     },
-    reentered=_BOOLEAN,
     shared=_BOOLEAN,
     rank=_INTEGER,
     caller=_CALLER,
@@ -2584,6 +2588,7 @@ _PG_HISTORY_START = f"(now() AT TIME ZONE 'UTC') - interval '{_HISTORY_DAYS} day
 _PG_IS_COVER = f"coalesce(l.owner, '') IN ('{_READERS}', '{_STOPPING}')"
 _PG_LOCKS = f"""releasetools_mutex l LEFT JOIN releasetools_mutex_history h
     ON h.id = l.id AND h.created_at = l.created_at AND NOT {_PG_IS_COVER}"""
+_PG_REENTERED = f"attempt IN ('{_REENTERED}', '{_REENTERED_OPENLY}')"
 _PG_WRITER = "(details ? 'shared') IS NOT TRUE"
 _PG_FROZEN, _PG_ELSEWHERE, _PG_IN_USE = "MX001", "MX002", "MX003"  # SQLSTATEs of our own
 
@@ -2905,16 +2910,15 @@ class _Statements:
             details = f"jsonb_set({details}, {place}, {_pg_json(_WORK.write(work))})"
         history = f"renewing = coalesce({_sql(renewal.renewing)}, renewing)"
         if renewal.reenter:
-            history += f", attempt = '{_REENTERED}'"
-            blind = f"{renewal.blind} OR attempt = '{_REENTERED}' AND NOT details ? 'reentered'"
-            details = f"""({details}) - CASE WHEN {blind} THEN 'work' ELSE '' END
-                || {_pg_json({"reentered": True})}"""
+            known = self._new(f"details ? 'work' AND NOT {renewal.blind}", "false")
+            history += f""", attempt = CASE WHEN {known} AND attempt <> '{_REENTERED}'
+                THEN '{_REENTERED_OPENLY}' ELSE '{_REENTERED}' END"""
         expires = f"greatest({_PG_EXPIRES}, {expiry})"
         if renewal.until:
             idle = self._new(f"AND coalesce({ended}->'work', '{{}}') = '{{}}'")
             expires = f"""coalesce((SELECT {_pg_timestamp(renewal.until)}
                 FROM releasetools_mutex_history h WHERE h.id = l.id AND h.created_at = l.created_at
-                  AND attempt <> '{_REENTERED}' {idle}), {expires})"""
+                  AND NOT {_PG_REENTERED} {idle}), {expires})"""
         return self._change_rows(
             f"""UPDATE releasetools_mutex l SET expires_at = {expires}
                 WHERE {self._pinned_rows(locks)} AND {_PG_EXPIRES} > {_PG_NOW}
@@ -2955,10 +2959,9 @@ class _Statements:
               WHERE {_pg_pinned("h", pins)};"""
 
     def drop(self, locks: Sequence[_Lock], ending: _Ending) -> str:
-        spared = f"attempt = '{_REENTERED}'" if ending.how == "released" else "false"
+        spared = _PG_REENTERED if ending.how == "released" else "false"
         if ending.if_idle:
-            spared = f"""details->'work' IS DISTINCT FROM '{{}}'
-                OR attempt = '{_REENTERED}' AND NOT details ? 'reentered'"""
+            spared = f"details->'work' IS DISTINCT FROM '{{}}' OR attempt = '{_REENTERED}'"
         row_guard, member_guard = "true", f"NOT ({spared})"
         if ending.how == "expired":
             row_guard, member_guard = f"l.expires_at <= {_PG_NOW}", "ends_at <= now"
@@ -3188,7 +3191,7 @@ class _Tables:
                 f"check search_path in the role's settings and in {_URL_VARIABLE}"
             )
         if error.code == "42501":
-            return MutexError(
+            return (_NeedsUpgrade if feature else MutexError)(
                 f"the role '{user}' may not create or use mutex's tables"
                 f"{feature and f' for {feature}'} ({error.text}). "
                 "Have an administrator run the SQL that `mutex schema` prints"
@@ -4611,7 +4614,9 @@ def _first_loss(state: _State, locks: Iterable[_Lock]) -> _Loss | None:
 
 
 def _has_program(lock: _Lock) -> bool:
-    return any(work.stoppable for work in lock.work or ())
+    if lock.work is None:  # an old copy says only that something is running
+        return lock.renewing and lock.expires < _NEVER
+    return any(work.stoppable for work in lock.work)
 
 
 def _candidates(state: _State, lock_id: str, owner: str | None, token: int | None) -> list[_Lock]:
@@ -4823,7 +4828,7 @@ class _Locks:
         ending: _Ending,
         seconds: float,
         matters: Callable[[_Lock], bool],
-        report: Callable[[Sequence[_Lock], int], None],
+        report: Callable[[Sequence[_Lock], int], None] = lambda pending, now: None,
     ) -> tuple[_Lock, ...]:
         """Tells holders to stop, and waits for that. Returns those that still hold and matter."""
         ids, pins = _ids_of(locks), {lock.pin for lock in locks}
@@ -4873,9 +4878,7 @@ class _Locks:
         programs = tuple(
             it for it in locks if stops and _has_program(it) and it.expires > state.now
         )
-        silent = programs and self._stop(
-            programs, ending, _UNLOCK_GRACE, _has_program, self._say_so()
-        )
+        silent = programs and self._stop_programs(programs, ending)
         if locks:
             state, dropped = self.drop(locks, ending, until)
             gone += tuple(lock for lock in locks if lock in programs or lock.id in _ids_of(dropped))
@@ -4886,10 +4889,15 @@ class _Locks:
             return _Outcome("superseded", successors[0].id, (successors[0],), state.now)
         return _Outcome("not-found", request.ids[0], (), state.now)
 
-    def _say_so(self) -> Callable[[Sequence[_Lock], int], None]:
-        say = functools.cache(self.log.say)
-        text = f"Stopping the program under '{{}}' first, which gets up to {_UNLOCK_GRACE}s"
-        return lambda pending, now: say(text.format(pending[0].id))
+    def _stop_programs(self, locks: tuple[_Lock, ...], ending: _Ending) -> tuple[_Lock, ...]:
+        """Returns those that may still be running."""
+        if "break" not in self.traits().features:
+            return locks
+        self.log.say(f"Stopping the work under '{locks[0].id}' first, for up to {_UNLOCK_GRACE}s")
+        try:
+            return self._stop(locks, ending, _UNLOCK_GRACE, _has_program)
+        except _NeedsUpgrade:
+            return locks
 
     def break_lock(
         self,
@@ -5721,6 +5729,8 @@ class _Link:
             return reply["result"]
         if "retry" in reply:
             raise _Unavailable(reply["error"], *reply["retry"][:2])
+        if reply.get("upgrade"):
+            raise _NeedsUpgrade(reply["error"])
         kinds = {kind.exit_code: kind for kind in (UsageError, ConfigError, NotAcquired)}
         raise kinds.get(reply.get("exit"), MutexError)(reply["error"])
 
@@ -6991,11 +7001,7 @@ def _running(lock: _Lock) -> str:
 
 
 def _forced_text(outcome: _Outcome) -> str:
-    why = (
-        f"did not stop within {_UNLOCK_GRACE}s"
-        if outcome.outcome == "unlocked"
-        else "was not waited for"
-    )
+    why = "has not said that it stopped" if outcome.outcome == "unlocked" else "was not waited for"
     return f"{_running(outcome.forced[0])} {why}, and may still be running beside the next holder"
 
 
@@ -8032,6 +8038,7 @@ def _call_for_old_client(store: _Store, method: str, arguments: list[Any]) -> An
     for lock in state.locks:
         by_id[lock.id].append(lock)
     rows = tuple(_cover(locks) if locks[-1].cover else locks[-1] for locks in by_id.values())
+    rows, changed = (tuple(it._replace(work=None) for it in each) for each in (rows, changed))
     return _Reply(state._replace(locks=rows, waiters=waiters), changed)
 
 
@@ -8295,6 +8302,8 @@ class _Server:
             reply.update(error=str(error)[:_MAX_MESSAGE], exit=error.exit_code)
             if isinstance(error, _Unavailable):
                 reply["retry"] = [error.reached, error.retry_after]
+            if isinstance(error, _NeedsUpgrade):
+                reply["upgrade"] = True
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             reply["error"] = "that is not a mutex request"
         self._tally.add(operation, bool(reply["ok"]), _clock() - started)
