@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from support.old import released_file
 from support.processes import until
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -235,6 +237,60 @@ def test_status(machine):
     assert [row[0] for row in rows("--all", MUTEX_OWNER="jo")] == ["mine", "theirs"]
     assert [row[3] for row in rows("theirs")] == ["two\\nlines"]
     assert "not locked" in machine.helper("status", "free")
+
+
+def test_readers_are_shown_and_left_alone(machine):
+    for reader in ("ann", "bo"):
+        machine.run("mutex", "lock", "db", "--shared", "-o", reader, "-r", "tests", "-e", "1h")
+    machine.helper("lock", "mine")
+
+    def modes(*arguments):
+        rows = map(str.split, machine.helper("status", *arguments).splitlines()[2:])
+        return {row[1]: row[3] for row in rows}
+
+    assert modes("db") == {"ann": "reader", "bo": "reader"}
+    assert "held by readers" in machine.helper("lock", "db", "--max-wait=0", code=4)
+    for verb in ("renew", "unlock"):
+        assert "held by readers" in machine.helper(verb, "db", code=5)
+    assert modes("--all") == {"ann": "reader", "bo": "reader", ME: "alone"}
+
+
+def test_a_freeze_is_shown_and_left_alone(machine):
+    machine.helper("lock", "prod/db")
+    machine.run("mutex", "freeze", "prod/*", "-r", "release\nweek", "--allow", "jo")
+    freeze = r'"prod/\*" is frozen by .+ for "release\\nweek" until further notice, except to "jo"'
+    refusal = machine.helper("lock", "prod/web", code=4)
+    assert re.search(freeze, refusal)
+    assert "thaw" not in refusal
+    for arguments in ([], ["--all"], ["prod/web"]):
+        assert re.search(freeze, machine.helper("status", *arguments))
+    assert "frozen" not in machine.helper("status", "staging")
+    # A holder finishes.
+    machine.helper("renew", "prod/db", "2h")
+    machine.helper("unlock", "prod/db")
+    assert re.search(freeze, machine.helper("lock", "prod/db", code=4))
+
+
+def test_a_freeze_says_when_it_ends(machine):
+    frozen = json.loads(machine.run("mutex", "freeze", "x", "-r", "why", "-e", "1h", "--json"))
+    assert f"until {frozen['freeze']['expiresAt']}" in machine.helper("lock", "x", code=4)
+
+
+def test_a_broken_lock_is_reported_and_not_taken_again(machine):
+    machine.helper("lock", "staging", "--expiration=5m")
+    machine.run("mutex", "break", "staging", "-r", "hotfix")
+    assert "Stop the work" in machine.helper("renew", "staging", code=4)
+    assert machine.locks() == {}
+    assert machine.helper("nudge") == ""
+
+
+def test_it_works_with_the_first_release_of_mutex(machine):
+    machine.script("mutex", released_file("mutex.py").decode())
+    machine.helper("lock", "staging")
+    assert ME in machine.helper("lock", "staging", "--max-wait=0", code=4, **OTHER_SESSION)
+    for arguments in ([], ["staging"]):
+        assert "staging" in machine.helper("status", *arguments)
+    machine.helper("unlock", "staging")
 
 
 def test_twenty_helpers_at_once_lose_no_entry(machine):

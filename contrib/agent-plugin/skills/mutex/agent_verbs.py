@@ -1,4 +1,7 @@
-"""What the helper does with locks, through the `mutex` command's JSON and exit codes."""
+"""What the helper does with locks, through the `mutex` command's JSON and exit codes.
+
+The plugin is updated apart from `mutex`, so keys that release 1.0.0 lacks are optional.
+"""
 
 from __future__ import annotations
 
@@ -74,7 +77,16 @@ def mutex(command: str, lock_id: str | None = None, **options: object) -> tuple[
 def holder_of(record: Json) -> str:
     owner = quoted(record["owner"]) if record["owner"] else "someone who gave no name"
     reason = f" for {quoted(record['reason'])}" if record["reason"] else ""
-    return f"{owner}{reason} ({time_left(record)})"
+    readers = "readers, among them " if record.get("shared") else ""
+    return f"{readers}{owner}{reason} ({time_left(record)})"
+
+
+def freeze_of(freeze: Json) -> str:
+    by = f" by {quoted(freeze['by'])}" if freeze["by"] else ""
+    until = freeze["expiresAt"] or "further notice"
+    allowed = ", ".join(map(quoted, freeze["allow"]))
+    text = f"{quoted(freeze['pattern'])} is frozen{by} for {quoted(freeze['reason'])} until {until}"
+    return f"{text}, except to {allowed}" if allowed else text
 
 
 def lease_of(record: Json) -> str:
@@ -174,7 +186,7 @@ class Claim:
         raise Failure(
             NOT_OURS,
             f"{self.name} is held by {holder_of(record)}, not by this conversation, and was left "
-            "alone. Only the user may break it, with `mutex unlock` in their own terminal.",
+            "alone. Only the user may break it, with `mutex break` in their own terminal.",
         )
 
     def act_on(self, record: Json, command: str, **options: object) -> Json:
@@ -204,7 +216,10 @@ def lock(id: str, reason: str, expiration: str, max_wait: str, profile: str | No
     holder = answer["holder"]
     if holder and claim.me.session and claim.is_ours(holder):
         raise Failure(code, f"This conversation already holds {claim.name} {lease_of(holder)}.")
-    obstacle = f"it is held by {holder_of(holder)}" if holder else "others are queued for it"
+    if answer.get("freeze"):
+        obstacle = freeze_of(answer["freeze"])
+    else:
+        obstacle = f"it is held by {holder_of(holder)}" if holder else "others are queued for it"
     raise Failure(code, f"Did not get {claim.name}: {obstacle}. Do not start the guarded work.")
 
 
@@ -217,8 +232,9 @@ def renew(id: str, seconds: str, profile: str | None) -> None:
         claim.end_reminders()
         raise Failure(
             NOT_HELD,
-            f"Did not renew {claim.name}: this conversation does not hold it, or it has expired. "
-            "Stop the work that it guarded, and take it again only if the user says so.",
+            f"Did not renew {claim.name}: this conversation does not hold it, or it has expired or "
+            "been broken. Stop the work that it guarded, and take it again only if the user "
+            "says so.",
         )
     claim.remember(answer["lock"], [] if answer["extended"] else claim.noted.get("nudged", []))
     outcome = "Renewed" if answer["extended"] else "No change: the lease was already longer for"
@@ -243,10 +259,13 @@ def unlock(id: str, profile: str | None) -> None:
 
 
 def print_table(records: list[Json]) -> None:
-    rows = [["ID", "OWNER", "LEFT", "REASON"]]
+    # A column that would say "alone" on every row is left out.
+    with_mode = any(record.get("shared") for record in records)
+    rows = [["ID", "OWNER", "LEFT", *["MODE"] * with_mode, "REASON"]]
     for record in records:
         left = "expired" if record["expired"] else time_left(record)
-        cells = [record["id"], record["owner"] or "-", left, record["reason"]]
+        mode = "reader" if record.get("shared") else "alone"
+        cells = [record["id"], record["owner"] or "-", left, *[mode] * with_mode, record["reason"]]
         rows.append([printable(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
@@ -256,17 +275,21 @@ def print_table(records: list[Json]) -> None:
 def status(id: str | None, everyone: bool, profile: str | None) -> None:
     owner = Identity().owner
     if id:
-        record = mutex("status", id, profile=profile)[1]["lock"]
-        records, otherwise = [record] if record else [], f"{quoted(id)} is not locked."
+        answer = mutex("status", id, profile=profile)[1]
+        records = answer.get("holders") or ([answer["lock"]] if answer["lock"] else [])
+        otherwise = f"{quoted(id)} is not locked."
     else:
         # A blank owner lists every lock, whatever MUTEX_OWNER says.
-        records = mutex("list", owner=" " if everyone else owner, profile=profile)[1]["locks"]
+        answer = mutex("list", owner=" " if everyone else owner, profile=profile)[1]
+        records = answer["locks"]
         otherwise = "Nobody holds a lock." if everyone else "It holds no locks."
     print(f"This conversation is {quoted(owner)}.")
     if records:
         print_table(records)
     else:
         print(otherwise)
+    for freeze in answer.get("freezes", []):
+        print(f"{freeze_of(freeze)}.")
 
 
 def check_store(profile: str | None) -> None:
