@@ -2,10 +2,12 @@
 
 import contextlib
 import sqlite3
+import time
 from pathlib import Path
 
 import pytest
 
+from support.old import old_copy
 from support.postgres import sql
 
 SAMPLES = Path(__file__).with_name("formats")
@@ -16,6 +18,10 @@ STORED = {
     "expiresAt": None,
     "host": "build-7",
     "url": "https://ci.example/1",
+}
+COUNTERS = {
+    "staging": "e919a75364398a449f860aeadddc57fa0502145a4e63959ddb33c417a48dc0da",
+    "hung": "c4410f72e4467dfe7d9cd78edbb2f5786bdccaa54a6010782b2c411f988e717a",
 }
 
 
@@ -38,10 +44,22 @@ def check_lock_and_history(cli):
     check_lock(cli, 2)
 
 
+def load_sqlite(cli, sample, then=""):
+    with contextlib.closing(sqlite3.connect(cli.folder / "locks.db")) as db:
+        db.executescript(sample.read_text(encoding="utf-8") + then)
+
+
+def load_lease(cli, github, sample, lock_id):
+    commit = github.commit(sample.read_text())
+    github.set_ref(f"refs/locks/{lock_id}", commit)
+    github.set_ref(f"refs/lock-tokens/{COUNTERS[lock_id]}", commit)
+    cli.env.update(github.env)
+    cli.use(github.url)
+
+
 @samples("sqlite-*.sql")
 def test_sqlite(local, sample):
-    with contextlib.closing(sqlite3.connect(local.folder / "locks.db")) as db:
-        db.executescript(sample.read_text(encoding="utf-8"))
+    load_sqlite(local, sample)
     check_lock_and_history(local)
 
 
@@ -51,11 +69,92 @@ def test_postgresql(cli, database, sample):
     check_lock_and_history(cli.use(database))
 
 
-@samples("lease-*.txt")
+@samples("lease-?.txt")
 def test_git_refs(cli, github, sample):
-    commit = github.commit(sample.read_text())
-    github.set_ref("refs/locks/staging", commit)
-    counter = "e919a75364398a449f860aeadddc57fa0502145a4e63959ddb33c417a48dc0da"
-    github.set_ref(f"refs/lock-tokens/{counter}", commit)
-    cli.env.update(github.env)
-    check_lock(cli.use(github.url), 1)
+    load_lease(cli, github, sample, "staging")
+    check_lock(cli, 1)
+
+
+def pick(record, keys):
+    return tuple(record[key] for key in keys.split())
+
+
+def check_holder_being_stopped(cli):
+    record = cli.json("status", "hung")["lock"]
+    assert pick(record, "owner user program activity") == ("cy", "ci", "sh", "stopping")
+    assert pick(record, "brokenBy brokenReason") == ("oncall", "no output")
+    assert record["expiresAt"].startswith("2126-")
+    for copy in (cli, old_copy(cli)):
+        copy.run("try-lock", "hung", code=4)
+    cli.run("break", "hung", "-r", "it has gone", "--now")
+    assert cli.json("lock", "hung")["lock"]["token"] > record["token"]
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def format_2(request):
+    """The sample, with what has ended moved to just now, since history keeps only 30 days."""
+    sample = SAMPLES / f"{request.param}-2.sql"
+    if request.param == "sqlite":
+        cli, now = request.getfixturevalue("cli"), int(time.time() * 1000)
+        recent = f"""UPDATE history SET ends = {now} WHERE ending IS NOT NULL;
+            UPDATE freezes SET ends = {now} WHERE thawed_by IS NOT NULL;
+            UPDATE waits SET since = since + {now} - ends, ends = {now};
+            UPDATE queue SET lapses = {now} + 3600000 WHERE need"""
+        load_sqlite(cli, sample, recent)
+        return cli.use(f"sqlite://{cli.folder}/locks.db")
+    url, now = request.getfixturevalue("database"), "(now() AT TIME ZONE 'UTC')"
+    recent = f"""UPDATE releasetools_mutex_history SET ends_at = {now} WHERE ending IS NOT NULL;
+        UPDATE releasetools_mutex_freezes SET ends_at = {now} WHERE thawed_by IS NOT NULL;
+        UPDATE releasetools_mutex_waits SET since = since + ({now} - ends_at), ends_at = {now};
+        UPDATE releasetools_mutex_queue SET lapses_at = {now} + interval '1 hour'"""
+    sql(url, sample.read_text(encoding="utf-8") + recent)
+    return request.getfixturevalue("cli").use(url)
+
+
+def test_format_2_has_its_holders(format_2):
+    record = format_2.json("status", "staging")["lock"]
+    assert pick(record, "user program activity") == ("ci", None, "idle") and record["pid"]
+    readers = format_2.json("status", "schema")["holders"]
+    assert [pick(it, "owner token shared") for it in readers] == [("al", 3, True), ("bo", 4, True)]
+    format_2.run("unlock", "schema", "-o", "al")
+    assert format_2.json("try-lock", "schema", code=4)["holder"]["owner"] == "bo"
+    format_2.run("lock", "entered", "-o", "al", "--reentrant", "--", "true")
+    assert pick(format_2.json("status", "entered")["lock"], "token activity") == (6, "idle")
+    check_holder_being_stopped(format_2)
+
+
+def test_format_2_has_its_waiters(format_2):
+    (stats,) = format_2.json("stats", "schema")["locks"]
+    assert stats["gaveUp"] == 1 and stats["waiting"]["maxSeconds"] > 0
+    outranked = format_2.json("lock", "schema", "--supersede", "6", code=4)
+    assert outranked["outcome"] == "superseded"
+    format_2.queue("schema", "-o", "lower", "--priority", "4")
+    waiters = format_2.json("status", "schema")["waiters"]
+    assert [waiter["owner"] for waiter in waiters] == ["urgent", "lower"]
+
+
+def test_format_2_has_its_freezes_and_history(format_2):
+    history = format_2.json("history")
+    assert sorted(pick(it, "pattern reason by allow thawedBy") for it in history["freezes"]) == [
+        ("dev/*", "a drill", "oncall", [], "oncall"),
+        ("prod/*", "the sale", "oncall", ["hotfix"], None),
+    ]
+    broken = pick(history["entries"][-1], "id user ending endedBy endedReason")
+    assert broken == ("done", "ci", "broken", "oncall", "forgotten")
+    assert format_2.json("try-lock", "prod/db", code=4)["outcome"] == "frozen"
+    assert "the sale" in old_copy(format_2).run("try-lock", "prod/db", code=1).stderr
+    format_2.run("try-lock", "prod/db", "-o", "hotfix")
+    format_2.run("try-lock", "dev/db")
+    format_2.run("thaw", "prod/*")
+    old_copy(format_2).run("try-lock", "prod/web")
+
+
+def test_a_lease_has_its_details(cli, github):
+    load_lease(cli, github, SAMPLES / "lease-2.txt", "staging")
+    assert pick(cli.json("status", "staging")["lock"], "user activity") == ("ci", "idle")
+    check_lock(old_copy(cli), 1)
+
+
+def test_a_lease_has_its_holder_being_stopped(cli, github):
+    load_lease(cli, github, SAMPLES / "lease-2-stopping.txt", "hung")
+    check_holder_being_stopped(cli)

@@ -1,6 +1,5 @@
 """What release 1.0.0 has never heard of binds it all the same, and never confuses it."""
 
-import signal
 import uuid
 from urllib.parse import urlsplit
 
@@ -91,6 +90,25 @@ def test_an_old_lock_with_no_expiry_is_broken_only_by_force(anywhere):
     assert old.json("status", "x")["lock"]["owner"] == "al"
     anywhere.run("break", "x", "-r", "forgotten", "--now")
     old.run("try-lock", "x")
+
+
+@on_each_store
+def test_a_lock_that_an_old_program_has_re_entered_is_not_taken_for_idle(anywhere):
+    for lock_id, entries in [("taken", 1), ("re-entered", 2)]:
+        for _ in range(entries):
+            anywhere.run("lock", lock_id, "-o", "al", "-e", "1h", "--reentrant")
+        old_copy(anywhere).hold(lock_id, "-o", "al", "-e", "1h", "--reentrant")
+        anywhere.run("break", lock_id, "-r", "hung", "-w", "0", code=4)
+        anywhere.run("try-lock", lock_id, code=4)
+
+
+@on_each_store
+def test_unlocking_an_old_holder_lets_nobody_start_beside_its_program(anywhere):
+    old = old_copy(anywhere)
+    holder = old.hold("x", "-e", "9")
+    anywhere.run("unlock", "x")
+    assert not alive(got(holder)[2])
+    old.run("lock", "x", "-i", "0")
 
 
 @pytest.mark.parametrize("verb", [["break", "-r", "hung"], ["unlock"]], ids=lambda verb: verb[0])
@@ -290,8 +308,8 @@ def test_old_reports_work_on_everything_that_is_stored(queued, route):
     old, new = both_copies(queued, route)
     for name in ("al", "bo"):
         new.run("lock", "read", "--shared", "-o", name, "-e", "1h")
-    new.hold("stopping", "-e", "1h").signal(signal.SIGSTOP)
-    until(lambda: new.run("break", "stopping", "-r", "hung", "-w", "0", code=None).returncode == 4)
+    old.hold("stopping", "-e", "1h")
+    new.run("break", "stopping", "-r", "hung", "-w", "0", code=4)
     new.run("lock", "broken", "-o", "cy")
     new.run("break", "broken", "-r", "forgotten")
     new.run("lock", "read", "-w", "1", code=4)

@@ -7,7 +7,7 @@ EVERY = ""
 QUICK = {
     "test_action.py": "on_defaults|a_timeout",
     "test_cli.py": EVERY,
-    "test_formats.py": "sqlite|postgresql",
+    "test_formats.py": "test_sqlite|test_postgresql",
     "test_layout.py": EVERY,
     "test_locks.py": "sqlite|lock_status_unlock.(postgres|github)|racers.*postgres",
     "test_old_copies.py": "other_waits.*(sqlite|postgres)-direct",
