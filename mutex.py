@@ -396,6 +396,7 @@ class _State(NamedTuple):
 
     Unless it is detailed it has only the front of the queue, which is all that a plan depends on:
     the first len(ids) live waiters for each id (for a reader, the first writers), and the caller.
+    For a frozen id it has _MAX_COUNTED more, since an allowed owner passes them.
     """
 
     ids: tuple[str, ...]
@@ -680,6 +681,8 @@ def _user_name() -> str | None:
 
 
 def _this_caller(program: str | None) -> _Caller:
+    if program and not os.path.exists(program):  # it may be a whole command line, secrets and all
+        program = re.split(r"[\s=]", program.strip())[0]
     return _Caller(_user_name(), os.getpid(), _remark(program and os.path.basename(program)))
 
 
@@ -698,7 +701,10 @@ def _held_variable(pins: Iterable[tuple[str, int]]) -> str:
 
 def _parent_pins() -> tuple[tuple[str, int], ...]:
     lines = re.findall("(?m)^([0-9]{1,15}) ((?:[0-9a-f]{2})+)", os.environ.get(_HELD_VARIABLE, ""))
-    return tuple((bytes.fromhex(name).decode(errors="replace"), int(at)) for at, name in lines)
+    pins = ((bytes.fromhex(name).decode(errors="replace"), int(at)) for at, name in lines)
+    return tuple(
+        it for it in pins if len(it[0]) <= _MAX_ID and "\0" not in it[0] and it[1] <= _NEVER
+    )
 
 
 def _new_request(ids: tuple[str, ...], need: int, owner: str | None, reason: str = "") -> _Request:
@@ -1049,7 +1055,7 @@ def _may_take(state: _State, plan: _Plan) -> bool:
         any(lock.id in plan.ids for lock in _blockers(state, request.shared))
         or any(lock.id not in plan.keeping for lock in _already_held(state, request))
         or any(_freeze_on(state, lock_id, request.owner) for lock_id in plan.ids)
-        or (request.rank is not None and (not queued or queued.rival))
+        or (request.rank is not None and (not queued or queued.rank is None or queued.rival))
         or any(
             waiter.attempt not in plan.passing and set(waiter.ids) & set(plan.ids)
             for waiter in ([] if plan.jumps else _contenders(state, request))
@@ -1104,12 +1110,15 @@ def _unchanged(state: _State, locks: Iterable[_Lock]) -> tuple[_Lock, ...]:
 
 
 def _removable(state: _State, locks: Iterable[_Lock], ending: _Ending) -> tuple[_Lock, ...]:
-    """The guard on removing. The end of one run releases no lock that another has re-entered."""
+    """The guard on removing. The end of one run releases no lock that others run under."""
 
     def is_spared(lock: _Lock) -> bool:
         if ending.how == "expired":
             return lock in _holders(state)
-        return lock.work != () if ending.if_idle else ending.how == "released" and lock.reentered
+        if ending.if_idle:
+            return lock.work != ()
+        lent = any(work.attempt != lock.attempt for work in lock.work or ())
+        return ending.how == "released" and (lock.reentered or lent)
 
     return tuple(lock for lock in _unchanged(state, locks) if not is_spared(lock))
 
@@ -2785,10 +2794,12 @@ class _Statements:
     ) -> str:
         array, ahead = _sql(ids), "0"
         writers = f"AND {_PG_WRITER}" if request and request.shared else ""
+        frozen = self._new(f"""+ {_MAX_COUNTED} * EXISTS (SELECT FROM releasetools_mutex_freezes
+            WHERE ends_at > now AND wanted LIKE matches)::int""")
         first = f"""ARRAY(SELECT attempt FROM unnest({array}) wanted, LATERAL (
             SELECT attempt FROM releasetools_mutex_queue
             WHERE wanted = ANY(ids) AND need > 0 AND lapses_at > now {writers}
-            ORDER BY arrival LIMIT {len(ids)}) front)"""
+            ORDER BY arrival LIMIT {len(ids)} {frozen}) front)"""
         if request:
             first += f" || {_sql(request.attempt)}"
             ahead = f"""(SELECT count(*) FROM (SELECT FROM releasetools_mutex_queue
@@ -2893,8 +2904,9 @@ class _Statements:
         return f"""WITH h AS (UPDATE releasetools_mutex_history h SET {change}
               FROM releasetools_mutex l, {_PG_CLOCK} WHERE {covers} AND {_PG_BEHIND} AND {guard}
                 AND {_pg_pinned("h", (lock.pin for lock in members))} RETURNING h.*)
-            SELECT 'changed', id, {_pg_instant("created_at")}, {_pg_instant("ends_at")}
-              FROM h WHERE {report};
+            SELECT 'changed', id, {_pg_instant("created_at")},
+                {_pg_instant("greatest(h.ends_at, was.ends_at)")}
+              FROM h JOIN releasetools_mutex_history was USING (id, created_at) WHERE {report};
             DELETE FROM releasetools_mutex l WHERE {covers} AND {_PG_IS_COVER} AND {latest} IS NULL;
             UPDATE releasetools_mutex l SET expires_at = {latest}
               WHERE {covers} AND {_PG_IS_COVER};"""
@@ -2904,6 +2916,7 @@ class _Statements:
         details, expiry = ended, _pg_expiry(_PG_NOW, renewal.lease)
         if renewal.lease != 0:
             details += f""" || CASE WHEN {expiry} > ends_at OR details->'work' <> '{{}}'
+                  OR {bool(renewal.starts)} AND details ? 'work'
                 THEN jsonb_build_object('renewed', {_pg_instant(_PG_NOW)}) ELSE '{{}}' END"""
         if work := renewal.starts:
             place = _sql(["work", work.attempt])
@@ -2931,7 +2944,7 @@ class _Statements:
                 ELSE coalesce({_sql(renewal.renewing)}, renewing) END,
               ends_at = greatest(ends_at, CASE WHEN NOT details ? 'ending' THEN {expiry} END)""",
             "ends_at > now",
-            "NOT details ? 'ending'",
+            "NOT h.details ? 'ending'",
         )
 
     def revoke(self, locks: Sequence[_Lock], ending: _Ending) -> str:
@@ -2959,7 +2972,8 @@ class _Statements:
               WHERE {_pg_pinned("h", pins)};"""
 
     def drop(self, locks: Sequence[_Lock], ending: _Ending) -> str:
-        spared = _PG_REENTERED if ending.how == "released" else "false"
+        lent = self._new("OR coalesce(details->'work', '{}') - attempt <> '{}'")
+        spared = f"{_PG_REENTERED} {lent}" if ending.how == "released" else "false"
         if ending.if_idle:
             spared = f"details->'work' IS DISTINCT FROM '{{}}' OR attempt = '{_REENTERED}'"
         row_guard, member_guard = "true", f"NOT ({spared})"
@@ -3006,7 +3020,8 @@ class _Statements:
         if self.upgraded:
             columns += ", details"
             values += f", {_pg_json(_WAITER.details(waiter))}"
-            update += """, ids = excluded.ids,
+            update += """,
+                ids = CASE WHEN q.details ? 'rival' THEN q.ids ELSE excluded.ids END,
                 need = CASE WHEN q.details ? 'rival' THEN 0 ELSE excluded.need END,
                 details = CASE WHEN q.details ? 'rival' THEN q.details ELSE excluded.details END"""
         if request.priority:  # a restricted role may call this sequence, but not the identity's
@@ -3317,9 +3332,8 @@ class _PostgresStore(_Store):
         missed = {lock.pin for lock in locks if not lock.cover} - {lock.pin for lock in changed}
         if covered := tuple(lock for lock in state.locks if lock.cover and lock.pin in missed):
             # They have been covered since the caller looked, which is too rare to plan for.
-            later, more = self._change(covered, change)
-            others = tuple(lock for lock in state.locks if lock.id not in later.ids)
-            return _Reply(later._replace(ids=ids, locks=others + later.locks), changed + more)
+            changed += self._change(covered, change).changed
+            state = self.look(ids, False).state
         return _Reply(state, changed)
 
     def extend(self, locks: tuple[_Lock, ...], renewal: _Renewal) -> _Reply:
@@ -3736,11 +3750,12 @@ class _SqliteTables:
         live = f"need AND lapses > {self.now}"
         first = f"""SELECT arrival FROM {_SQLITE_QUEUE} WHERE {live} AND {_SQLITE_WANTS}
             AND {"shared IS NOT 1" if request and request.shared else 1}
-            ORDER BY arrival LIMIT {len(ids) + more}"""
-        wanted = list(map(json.dumps, ids))
+            ORDER BY arrival LIMIT {len(ids) + more} + {_MAX_COUNTED} * ?"""
+        state, wanted = self.state(ids), list(map(json.dumps, ids))
+        frozen = [bool(_freeze_on(state, lock_id, None)) for lock_id in ids]
         own = self.rows("SELECT arrival FROM queue WHERE attempt = ?", request and request.attempt)
-        arrivals = {it for each in wanted for (it,) in self.rows(first, each) + own}
-        state = self.state(ids, self.waiters(f"arrival IN ({', '.join(map(str, arrivals))})"))
+        arrivals = {it for each in zip(wanted, frozen) for (it,) in self.rows(first, *each) + own}
+        state = state._replace(waiters=self.waiters(f"arrival IN ({','.join(map(str, arrivals))})"))
         count = f"""SELECT count(*) FROM (SELECT 1 FROM queue WHERE arrival < ? AND {live}
             AND ({" OR ".join([_SQLITE_WANTS] * len(ids))}) LIMIT {_MAX_COUNTED})"""
         return state._replace(ahead=self.rows(count, *own[0], *wanted)[0][0]) if own else state
@@ -3751,9 +3766,7 @@ class _SqliteTables:
     def put(self, lock: _Lock) -> None:
         self.insert("details", *lock.pin, lock.shared, _compact(_LOCK.details(lock)))
         if lock.cover:
-            if (
-                not lock.shared
-            ):  # it is alone; any other was left by a cover that an old copy removed
+            if not lock.shared:  # any other is left from a cover that an old copy removed
                 self.rows("DELETE FROM covered WHERE id = ?", lock.id)
             self.insert("covered", *lock.pin, _compact(_LOCK.codec().write(lock)))
             self._fit_cover(lock)
@@ -3821,6 +3834,7 @@ class _SqliteTables:
 
     def enqueue(self, request: _Request, channel: str) -> None:
         waiter, start = _as_waiter(request, self.now), -request.priority * _PRIORITY_STEP
+        self.rows("DELETE FROM queue WHERE attempt = ? AND ids = '[]'", request.attempt)
         if earlier := self.waiters("attempt = ?", request.attempt):
             waiter = earlier[0]._replace(lapses=waiter.lapses) if earlier[0].rival else waiter
             query = "UPDATE queue SET channel = ?, woken = 0 WHERE attempt = ?"
@@ -3953,7 +3967,8 @@ class _SqliteStore(_Store):
             for lock in revoked:
                 tables.put(lock)
                 for work in lock.work or ():  # a row in the queue that wants nothing, to wake
-                    tables.enqueue(_Request(work.attempt, (), 0, None), _EVERYONE)
+                    if not tables.waiters("attempt = ? AND ids <> '[]'", work.attempt):
+                        tables.enqueue(_Request(work.attempt, (), 0, None), _EVERYONE)
                     tables.wake([work.attempt])
             return _Reply(tables.front(_ids_of(locks)), revoked)
 
@@ -4069,6 +4084,7 @@ class _SqliteStore(_Store):
     def freeze(self, freeze: _Freeze, lease: int | None) -> tuple[_Freeze, ...]:
         def put(tables: _SqliteTables) -> tuple[_Freeze, ...]:
             new = freeze._replace(created=tables.now, expires=_expiry(tables.now, lease))
+            new = next(iter(tables.freezes("key = ?", new.key)), new)
             fields = _FREEZE.fields(new)
             tables.insert("freezes", *fields[:4], json.dumps(fields[4]), *fields[5:])
             return (new, *tables.end_freezes(new.pattern, new.by, new.key))
@@ -4557,6 +4573,7 @@ class _GitStore(_Store):
 _LEAST_RETRY = 8.0  # seconds for which even a single attempt is retried, to learn what became of it
 _UNLOCK_GRACE = 20  # seconds that unlock gives a program to stop
 _HISTORY_PAGE = 5000
+_OUTLIVED = _Ending("unlocked", "the outer mutex", "its own work was over")
 
 
 class _Claim(NamedTuple):
@@ -4583,6 +4600,7 @@ class _Outcome(NamedTuple):
     extended: bool = False
     stopped: tuple[_Lock, ...] = ()  # whose programs were stopped first
     forced: tuple[_Lock, ...] = ()  # freed although work may still be running
+    other_token: bool = False
 
 
 class _Loss(NamedTuple):
@@ -4777,21 +4795,31 @@ class _Locks:
         holds_on = not keep and self.clock.now() < claim.hold_ends
         if own and not (keep or holds_on):
             own, loss = self.release(own, until)
-        if inherited:
-            loss = self.verify(inherited, _Renewal(ends=request.attempt)) or loss
-        if own:
-            hold = _expiry(max(lock.created for lock in own), claim.min_hold) if holds_on else None
-            over = _Renewal(
-                0, False if request.renewing else None, ends=request.attempt, until=hold
-            )
-            state, _ = self.persist(lambda: self.store.extend(own, over), until)
-            loss = loss or _first_loss(state, [it for it in own if not hold or hold > state.now])
-            own = _unchanged(state, own)
-            # The last work to end under a lock that has been told to stop lets it pass on.
-            if stopped := tuple(lock for lock in own if lock.ending and lock.work == ()):
-                self.drop(stopped, _Ending("unlocked", if_idle=True), until)
-            own = tuple(lock for lock in own if not lock.ending)
+            if lent := tuple(lock for lock in own if not lock.reentered):
+                self.log.warn(f"work that inherited '{lent[0].id}' is still running; stopping it")
+                self.persist(lambda: self.store.revoke(lent, _OUTLIVED), until)
+        hold = _expiry(max(lock.created for lock in own), claim.min_hold) if holds_on else None
+        over = _Renewal(0, False if request.renewing else None, ends=request.attempt, until=hold)
+        own, own_loss = self._end_work(own, over, until)
+        inherited, outer_loss = self._end_work(inherited, _Renewal(ends=request.attempt), until)
+        loss = (
+            loss or outer_loss or (None if own_loss and own_loss.cause == _OUTLIVED else own_loss)
+        )
         return own + inherited, loss and self.explain(loss)
+
+    def _end_work(
+        self, locks: tuple[_Lock, ...], over: _Renewal, until: float
+    ) -> tuple[tuple[_Lock, ...], _Loss | None]:
+        if not locks:
+            return (), None
+        state, _ = self.persist(lambda: self.store.extend(locks, over), until)
+        standing = _unchanged(state, locks)
+        # The last work to end under a lock that has been told to stop lets it pass on.
+        if stopped := tuple(lock for lock in standing if lock.ending and lock.work == ()):
+            self.drop(stopped, _Ending("unlocked", if_idle=True), until)
+        served = over.until and over.until <= state.now  # a minimum hold that has just ended
+        loss = None if served else _first_loss(state, locks)
+        return tuple(lock for lock in standing if not lock.ending), loss
 
     def verify(self, locks: tuple[_Lock, ...], renewal: _Renewal | None = None) -> _Loss | None:
         """Whether these acquisitions still stand. It asks by a write, since a read may lag."""
@@ -4869,7 +4897,7 @@ class _Locks:
                 return _Outcome(refusal, lock.id, (lock,), state.now)
         if len(_holders(state._replace(locks=locks))) > len(_ids_of(locks)):
             raise UsageError("several readers fit that description; name one by its token")
-        stops, ending = not ending, ending or _Ending("unlocked", _signature(request.owner))
+        stops, ending = not ending, ending or _Ending("unlocked", _signature())
         gone: tuple[_Lock, ...] = ()
         meant = _ids_of(locks)
         if stops and locks and all(lock.work == () for lock in locks):
@@ -4911,7 +4939,7 @@ class _Locks:
         lock_id, state = request.ids[0], self._look_first("break", request, 0)
         locks = tuple(lock for lock in _holders(state) if token in (None, lock.token))
         if not locks:
-            return _Outcome("not-found", lock_id, (), state.now)
+            return _Outcome("not-found", lock_id, (), state.now, other_token=bool(_holders(state)))
         if at_once:
             if busy := tuple(lock for lock in locks if lock.work):
                 self.persist(lambda: self.store.revoke(busy, ending))  # so that it hears at once
@@ -5070,7 +5098,7 @@ class _Wait:
         self._deadline = self._started + limit
         self._sleeps = 0
         self._queued = self._queue_moved = False
-        self._may_hold = False  # a take was sent, and no answer has said what became of it
+        self._may_hold: tuple[str, ...] = ()  # ids of a take whose fate no answer has settled
 
     def run(self) -> _Claim:
         try:
@@ -5083,7 +5111,8 @@ class _Wait:
             request, failed = self._claim.request, isinstance(error, MutexError)
             cleared = (self._locks.reached or not failed) and self._locks.abandon(request)
             if isinstance(error, _Unavailable) and self._may_hold and not cleared:
-                raise _InDoubt(error, request, self._locks.store) from None
+                taken = request._replace(ids=self._may_hold)
+                raise _InDoubt(error, taken, self._locks.store) from None
             raise
         return self._claim
 
@@ -5137,7 +5166,7 @@ class _Wait:
             if reply is None:
                 break
             (state, got), store = reply, self._locks.store
-            self._may_hold = bool(got or _already_held(state, request))
+            self._may_hold = _ids_of(got or _already_held(state, request))
             # The first call may have had to connect, which counts against the lease: renew it.
             slow = not turn and self._clock.now() - sent > (request.lease or math.inf) / 3
             if len(got) == request.need and not slow:
@@ -5153,7 +5182,7 @@ class _Wait:
             return store.extend(held, _entry_into(request)._replace(reenter=entering))
         if plan := _plan(state, request):
             lease = request.lease and max(request.lease, self._order.min_hold)
-            self._may_hold = True
+            self._may_hold = tuple(dict.fromkeys(self._may_hold + plan.ids))  # the earliest first
             reply = store.take(
                 plan._replace(
                     request=request._replace(lease=lease),
@@ -5161,7 +5190,7 @@ class _Wait:
                     or_queue=self._deadline > self._started and request.rank is None,
                     with_slots=self._observer.shows_slots
                     and not self._sleeps
-                    and not request.ids[1:],
+                    and not (request.ids[1:] or request.shared),
                 )
             )
             self._queued = bool(reply.state.waiter(request.attempt))
@@ -5246,7 +5275,7 @@ def _slots_text(state: _State) -> str:
     return (
         f"slots of '{state.ids[0]}' are held ({', '.join(state.slots[:4])}"
         f"{', and more' * bool(state.slots[4:])}), but those are other locks, which do not "
-        "exclude it; for work that must, take the id itself as shared"
+        "exclude it; to keep them apart, have the slots' users also take the id, as shared"
     )
 
 
@@ -6939,7 +6968,9 @@ def _loss_text(loss: _Loss) -> str:
     cause, when = loss.cause, _timestamp(loss.when)
     by = f" by {cause.by}" + (f" ({cause.reason})" if cause.reason else "") if cause else ""
     by_hand = (
-        f"it was broken{by}" if cause and cause.how == "broken" else f"it was unlocked by hand{by}"
+        f"it was broken{by}"
+        if cause and cause.how == "broken"
+        else f"it was unlocked by hand{by.replace(' by', ', by', 1)}"
     )
     what = {
         "expired": f"it expired at {when}",
@@ -7009,6 +7040,8 @@ def _outcome_text(outcome: _Outcome, request: _Request, verb: str) -> str:
     """`verb` is unlock, renew or break."""
     if not outcome.locks and request.need < len(request.ids):
         return f"None of {_names(request.ids)} is yours, so there is nothing to {verb}"
+    if not outcome.locks and outcome.other_token:
+        return f"'{outcome.id}' is held under another token; left alone"
     if not outcome.locks:
         return f"'{outcome.id}' is not held, so there is nothing to {verb}"
     lock, names = outcome.locks[0], _names(_ids_of(outcome.locks))
@@ -7017,7 +7050,8 @@ def _outcome_text(outcome: _Outcome, request: _Request, verb: str) -> str:
     return {
         "unlocked": f"Unlocked {names}"
         + "".join(f"; stopped the program of {_running(it)}" for it in outcome.stopped[:1]),
-        "broken": f"Broke {names}, which was held by {_running(lock)}",
+        "broken": f"Broke {names}, which was held by {_running(lock)}"
+        + f" and {len(outcome.locks) - 1} more" * bool(outcome.locks[1:]),
         "pending": f"{names} is still held by {_pending_text(outcome.locks, outcome.now)}",
         "stopping": f"{names} is being stopped, and cannot be renewed",
         "renewed": f"{renewed} {names}: {left}",
@@ -7205,7 +7239,11 @@ def _freeze_line(freeze: _Freeze) -> str:
 
 def _frozen_text(freezes: Sequence[_Freeze]) -> str:
     replaced = "".join(f". It replaces the freeze by {it.by} ({it.reason})" for it in freezes[1:])
-    return f"{_freeze_line(freezes[0])}. Holders may finish{replaced}"
+    pattern = freezes[0].pattern
+    slots = (
+        "" if pattern.endswith("*") else f". Its slots, if any, are '{pattern}#*', and stay open"
+    )
+    return f"{_freeze_line(freezes[0])}. Holders may finish{replaced}{slots}"
 
 
 def _thawed_text(pattern: str, thawed: Sequence[_Freeze], left: Sequence[_Freeze]) -> str:
