@@ -328,7 +328,7 @@ def test_old_reports_work_on_everything_that_is_stored(queued, route):
         (["history"], "broken"),
     ]:
         assert word in old.run(*command).stdout
-    assert without_profiles(old).json("doctor")["ok"]
+    assert old.json("doctor")["ok"]
 
 
 @on_postgres
