@@ -112,16 +112,18 @@ def test_a_renewal_that_the_standby_lacks_does_not_count(pair, cli):
     assert holder.wait() == 4
 
 
-def test_a_try_lock_that_may_still_land_says_how_to_free_it(pair, cli):
+@pytest.mark.parametrize("ids", [["x"], ["--any", "taken", "x"]], ids=["one", "pool"])
+def test_a_try_lock_that_may_still_land_says_how_to_free_it(pair, cli, ids):
     on_primary_alone(pair, cli)
+    cli.run("lock", "taken", "-e", "1h")
     pair.stop_standby()
-    message = cli.run("try-lock", "x", "-e", "never", "-o", "al", "-q", code=1).stderr
+    message = cli.run("try-lock", *ids, "-e", "never", "-q", code=1).stderr
     assert "mutex unlock " in message
     pair.start_standby()
     until(lambda: not pair.waiting_commits())
     cli.run("status", "x")
     cli.run(*shlex.split(message[message.rindex("mutex unlock ") :])[1:])
-    cli.run("status", "x", code=4)
+    assert [lock["id"] for lock in cli.json("list")["locks"]] == ["taken"]
 
 
 def test_of_several_hosts_the_primary_is_used(pair, cli):
