@@ -64,6 +64,7 @@ import collections
 import contextlib
 import contextvars
 import copy
+import errno
 import fnmatch
 import functools
 import gc
@@ -2081,7 +2082,6 @@ class _DirectRefused(_Unavailable):
 
 
 def _dial(target: _Target, timeout: float) -> socket.socket:
-    import errno
     import socket
 
     try:
@@ -3287,34 +3287,34 @@ class _PostgresStore(_Store):
         self,
         ids: tuple[str, ...],
         write: Callable[[_Statements], str],
-        read: Callable[[_Statements], str],
+        read: Callable[[_Statements], str] | None,
         feature: str,
-        is_simple: bool,
     ) -> tuple[_State, list[list[Any]]]:
-        """The state afterwards, and the rows tagged 'changed'. Reading the state costs as much as
-        writing, so after a simple write it is read only if that was refused."""
-        now = f"SELECT 'now', {_pg_instant(_PG_NOW)};" * is_simple
-        rows = self._run(
-            lambda sql: _pg_lock_ids(ids) + write(sql) + now, None if is_simple else read, feature
-        )
-        changed = _tagged(rows, "changed")
-        if is_simple and changed:
-            return _State(ids, _tagged(rows, "now")[0][0]), changed
-        return _pg_state(ids, (self._run(None, read) if is_simple else rows)[-1][1]), changed
+        """The state afterwards, if it is read, and the rows tagged 'changed'.
+
+        Planning the read costs as much as the write, so a hand-off does without it.
+        """
+        now = "" if read else f"SELECT 'now', {_pg_instant(_PG_NOW)};"
+        rows = self._run(lambda sql: _pg_lock_ids(ids) + write(sql) + now, read, feature)
+        state = _pg_state(ids, rows[-1][1]) if read else _State(ids, _tagged(rows, "now")[0][0])
+        return state, _tagged(rows, "changed")
 
     def take(self, plan: _Plan) -> _Reply:
         request = plan.request
         trims = not plan.waited and self._tables.is_trim_due()  # never on a hand-off
         is_simple = not (request.ids[1:] or request.shared or plan.with_slots)
+        bare = plan._replace(or_queue=False) if is_simple else plan
         state, rows = self._write(
             request.ids,
-            lambda sql: sql.take(plan) + (sql.trim() if trims else ""),
-            lambda sql: sql.front(request.ids, request, plan.with_slots),
+            lambda sql: sql.take(bare) + (sql.trim() if trims else ""),
+            None if is_simple else lambda sql: sql.front(request.ids, request, plan.with_slots),
             self._feature_of(request),
-            is_simple,
         )
         taken = tuple(_granted(request, *row)._replace(cover=cover) for *row, cover in rows)
-        return _Reply(state._replace(locks=taken) if taken and is_simple else state, taken)
+        if is_simple and not taken:
+            enqueue = (lambda sql: f"{sql.enqueue(request)};") if plan.or_queue else None
+            return self._change_queue(request, enqueue)
+        return _Reply(state._replace(locks=taken) if is_simple else state, taken)
 
     def _change(
         self,
@@ -3324,10 +3324,14 @@ class _PostgresStore(_Store):
         is_simple: bool = False,
     ) -> _Reply:
         ids = _ids_of(locks)
-        feature = feature or "shared and broken locks" * any(lock.cover for lock in locks)
         state, rows = self._write(
-            ids, lambda sql: change(sql, locks), lambda sql: sql.front(ids), feature, is_simple
+            ids,
+            lambda sql: change(sql, locks),
+            None if is_simple else lambda sql: sql.front(ids),
+            feature or "shared and broken locks" * any(lock.cover for lock in locks),
         )
+        if is_simple and not rows:
+            state = self.look(ids, False).state
         state, changed = _reply_to_change(state, locks, rows)
         missed = {lock.pin for lock in locks if not lock.cover} - {lock.pin for lock in changed}
         if covered := tuple(lock for lock in state.locks if lock.cover and lock.pin in missed):
@@ -3347,7 +3351,9 @@ class _PostgresStore(_Store):
         is_simple = ending == _RELEASED and not (locks[1:] or locks[0].cover)
         return self._change(locks, lambda sql, locks: sql.drop(locks, ending), feature, is_simple)
 
-    def _change_queue(self, request: _Request, write: Callable[[_Statements], str]) -> _Reply:
+    def _change_queue(
+        self, request: _Request, write: Callable[[_Statements], str] | None
+    ) -> _Reply:
         """No lock depends on a place in the queue, so these writes wait for no standby."""
         rows = self._run(
             write, lambda sql: sql.front(request.ids, request), self._feature_of(request), False
@@ -5091,9 +5097,9 @@ class _Wait:
         self._locks, self._clock = locks, locks.clock
         self._order, self._observer, self._operation = order, observer, operation
         self._claim = _Claim(order.request, _State(order.request.ids))
-        limit = (
-            (order.request.lease or _DEFAULT_LEASE) if order.max_wait is None else order.max_wait
-        )
+        limit = order.max_wait
+        if limit is None:
+            limit = order.request.lease or _DEFAULT_LEASE
         self._started = self._clock.now()
         self._deadline = self._started + limit
         self._sleeps = 0
@@ -5180,47 +5186,56 @@ class _Wait:
         if len(held) == request.need:
             entering = any(lock.attempt != request.attempt for lock in held)
             return store.extend(held, _entry_into(request)._replace(reenter=entering))
-        if plan := _plan(state, request):
-            lease = request.lease and max(request.lease, self._order.min_hold)
-            self._may_hold = tuple(dict.fromkeys(self._may_hold + plan.ids))  # the earliest first
-            reply = store.take(
-                plan._replace(
-                    request=request._replace(lease=lease),
-                    waited=round(self._waited() * 1000),
-                    or_queue=self._deadline > self._started and request.rank is None,
-                    with_slots=self._observer.shows_slots
-                    and not self._sleeps
-                    and not (request.ids[1:] or request.shared),
-                )
+        plan = _plan(state, request)
+        if plan is None:
+            return None
+        lease = request.lease and max(request.lease, self._order.min_hold)
+        is_plain = not (request.ids[1:] or request.shared)
+        self._may_hold = tuple(dict.fromkeys(self._may_hold + plan.ids))  # the earliest first
+        reply = store.take(
+            plan._replace(
+                request=request._replace(lease=lease),
+                waited=round(self._waited() * 1000),
+                or_queue=self._deadline > self._started and request.rank is None,
+                with_slots=is_plain and self._observer.shows_slots and not self._sleeps,
             )
-            self._queued = bool(reply.state.waiter(request.attempt))
-            return reply
-        return None
+        )
+        self._queued = bool(reply.state.waiter(request.attempt))
+        return reply
 
     def _sleep_and_look(self) -> None:
         self._observer.check()
-        claim, began = self._claim, self._clock.now()
-        uncounted = self._observer.stops_clock(claim)
+        began, uncounted = self._clock.now(), self._observer.stops_clock(self._claim)
         self._sleeps += 1
-        frozen = _frozen_ids(claim.state, claim.request) if claim.request.need else ()
+        woken = place_kept = False
         try:
-            if frozen != claim.request.frozen:  # step aside, or back in, at once
-                self._claim = claim._replace(request=claim.request._replace(frozen=frozen))
-                woken = False
-            elif _turns(claim.state, claim.request) <= _FRONT:
-                woken = self._sleep()
+            if self._follow_freezes():
+                pass  # the queue has to hear of that at once
+            elif self._is_far():
+                place_kept = self._sleep_far()
             else:
-                woken = False
-                if self._sleep_far():
-                    self._deadline += (self._clock.now() - began) * uncounted
-                    self._claim = claim._replace(waited=self._waited())
-                    return
+                woken = self._sleep()
         except _Unavailable as error:
             self._locks.log.debug(f"{error}; retrying")
             self._clock.sleep(0.1)
-            woken = False
-        self._look(expect_free=woken)
-        self._deadline += (self._clock.now() - began) * uncounted
+        if place_kept:
+            self._claim = self._claim._replace(waited=self._waited())
+        else:
+            self._look(expect_free=woken)
+        if uncounted:
+            self._deadline += self._clock.now() - began
+
+    def _follow_freezes(self) -> bool:
+        """Steps aside from ids that are frozen, or back in. Says whether anything changed."""
+        request, state = self._claim.request, self._claim.state
+        frozen = _frozen_ids(state, request) if request.need else ()
+        self._claim = self._claim._replace(request=request._replace(frozen=frozen))
+        return frozen != request.frozen
+
+    def _is_far(self) -> bool:
+        request, state = self._claim.request, self._claim.state
+        is_frozen = request.frozen and _frozen_until(state, request)
+        return bool(is_frozen) or _turns(state, request) > _FRONT
 
     def _longest_sleep(self) -> float:
         return max(min(self._order.poll, self._deadline - self._clock.now()), 0)
@@ -5239,15 +5254,13 @@ class _Wait:
 
     def _sleep(self) -> bool:
         """Says whether the lock should now be free."""
-        (request, state), store = self._claim[:2], self._locks.store
+        request, state, store = self._claim.request, self._claim.state, self._locks.store
         gap, turns = min(_next_look(state, request), self._longest_sleep()), _turns(state, request)
-        if (
-            not self._locks.traits().queued
-        ):  # every look costs, so back off, out of step with others
+        if not self._locks.traits().queued:  # each look costs: back off, out of step with others
             jitter = 0.5 + self._clock.random() / 2
             gap = min(2.0 ** min(self._sleeps - 1, 20) * jitter, self._longest_sleep())
-        elif not store.notifies() and turns <= 2 and not request.shared:
-            return self._poll(gap, _POOLER_POLL * turns) and turns == 1
+        elif not store.notifies() and turns <= 10 and not request.shared:
+            return self._poll(gap, _POOLER_POLL * (2 * turns - 1)) and turns == 1
         elif not store.notifies() and self._queue_moved:
             gap = min(gap, _POOLER_POLL * turns)
         return self._in_slices(store.pause, gap)
@@ -5265,10 +5278,11 @@ class _Wait:
 
     def _sleep_far(self) -> bool:
         """Says whether the store has kept the place, so that no look is needed."""
-        turns = _turns(self._claim.state, self._claim.request)
-        gap = min(turns / _FRONT if self._queue_moved else math.inf, _HEARTBEAT)
-        self._queue_moved = False
-        return self._in_slices(self._locks.store.pause_far, min(gap, self._longest_sleep()), 2)
+        request, state = self._claim.request, self._claim.state
+        gap = min(_next_look(state, request), self._longest_sleep())
+        if self._queue_moved:
+            gap, self._queue_moved = min(gap, _turns(state, request) / _FRONT), False
+        return self._in_slices(self._locks.store.pause_far, gap, 2)
 
 
 def _slots_text(state: _State) -> str:
@@ -5713,7 +5727,7 @@ class _Link:
         except ssl.SSLCertVerificationError as error:
             raise MutexError(
                 f"the certificate of {self.name} is not trusted ({error.verify_message}); "
-                "name its authority's file in sslrootcert"
+                "use the host name that is in it, and name its authority's file in sslrootcert"
             ) from None
         except OSError as error:
             raise _Unavailable(
@@ -5816,7 +5830,7 @@ class _ServerStore(_Relay):
         return True
 
     def pause_far(self, request: _Request, seconds: float) -> bool:
-        if "crowd" not in self._features:
+        if "crowd" not in self._features or request.frozen:
             return super().pause_far(request, seconds)
         return bool(self._call("pause_far", request, seconds))
 
@@ -6154,9 +6168,16 @@ def _other_signals() -> list[int]:
     return [number for number in numbers if number not in _ignored_signals()]
 
 
+class _Signals:
+    """Hands every signal to one handler. Changing that is one step, and cheap on a hand-off."""
+
+    handler: Callable[[int], object] | None = None
+
+
 def _on_signals(handler: Callable[[int], object]) -> None:
-    for number in _stop_signals() + _other_signals():
-        signal.signal(number, lambda received, frame: handler(received))
+    first, _Signals.handler = _Signals.handler is None, handler
+    for number in _stop_signals() + _other_signals() if first else ():
+        signal.signal(number, lambda number, frame: _Signals.handler and _Signals.handler(number))
 
 
 def _callers_environment() -> dict[str, str]:
@@ -6275,20 +6296,21 @@ class _Program:
 
 
 if sys.platform != "win32":
+    import fcntl
 
     class _Family:
         """Some processes, their descendants, and a process group if they have their own."""
 
         def __init__(self, roots: Iterable[int], group: int | None) -> None:
             self._known = set(roots)  # remembered, since an orphan no longer shows whose it was
-            self._group = group
+            self.group = group
 
         def members(self) -> list[_Process]:
             """Those that are alive and that we may signal."""
             children: dict[int, list[_Process]] = {}
             family = []
             for process in _processes():
-                if process.pid in self._known or process.group == self._group:
+                if process.pid in self._known or process.group == self.group:
                     family.append(process)
                 else:
                     children.setdefault(process.parent, []).append(process)
@@ -6306,8 +6328,8 @@ if sys.platform != "win32":
         def kill(self) -> bool:
             """Says whether anyone was seen."""
             members = self.members()
-            if self._group:
-                _send(-self._group, signal.SIGKILL)  # reaches even what the look missed
+            if self.group:
+                _send(-self.group, signal.SIGKILL)  # reaches even what the look missed
             for process in members:
                 _send(process.pid, signal.SIGKILL)
             return bool(members)
@@ -6316,12 +6338,12 @@ if sys.platform != "win32":
         """One end of the conversation between mutex and its guard: JSON arrays, one a line."""
 
         def __init__(self, incoming: int, outgoing: int) -> None:
-            self.incoming, self._outgoing = incoming, outgoing
+            self.incoming, self.outgoing = incoming, outgoing
             self._partial = b""
 
         def send(self, *message: object) -> None:
             with contextlib.suppress(BrokenPipeError):
-                os.write(self._outgoing, json.dumps(message).encode() + b"\n")
+                os.write(self.outgoing, json.dumps(message).encode() + b"\n")
 
         def receive(self) -> list[list[Any]]:
             data = os.read(self.incoming, 1 << 16)
@@ -6340,6 +6362,7 @@ if sys.platform != "win32":
             self._family = _Family([os.getpid()], None)
             self._term_at = self._kill_at = self._sweep_until = math.inf
             self._exited = self._stopping = self._orphaned = self._dismissed = False
+            self._lingers = False
             self._signal = 0  # the latest that was meant for the program
             self._signalled_group: int | None = None
             self._first_group = os.getpgrp()
@@ -6363,9 +6386,8 @@ if sys.platform != "win32":
                 with contextlib.suppress(ImportError):
                     import ctypes
 
-                    ctypes.CDLL(None).prctl(
-                        36, 1, 0, 0, 0
-                    )  # PR_SET_CHILD_SUBREAPER: orphans stay ours
+                    # PR_SET_CHILD_SUBREAPER: orphans stay ours
+                    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
             while not self._dismissed:
                 sources = [alarm] if self._orphaned else [alarm, self._pipes.incoming]
                 ready = _readable(sources, self._nap())
@@ -6375,8 +6397,17 @@ if sys.platform != "win32":
                     for order, *arguments in self._pipes.receive():
                         getattr(self, f"order_{order}")(*arguments)
                 self._enforce(bool(self._pid) and self._reap())
+                self._forget_empty_group()
             self._arm_tripwires(False)
             self._reap()
+            while self._lingers and os.read(self._pipes.incoming, 4096):
+                pass  # our exit would take a processor from the release
+
+        def _forget_empty_group(self) -> None:
+            """Once the program has left it, its number could come to mean strangers."""
+            if self._pid and self._group and not _send(-self._group, 0):
+                self._group, self._family.group = 0, None
+                self._pipes.send("started", self._pid, 0)
 
         def _found_group(self) -> int:
             """A process group that the program can join. As its leader, setsid(1) would fork and
@@ -6401,8 +6432,6 @@ if sys.platform != "win32":
             The program inherits the read ends of pipes that only those two hold open.
             """
             if sys.platform == "linux" and self._pid:
-                import fcntl
-
                 for tripwire, owner in zip(self._tripwires, (self._pid, -self._group)):
                     fcntl.fcntl(tripwire, fcntl.F_SETSIG, signal.SIGKILL)
                     with contextlib.suppress(ProcessLookupError):
@@ -6410,8 +6439,6 @@ if sys.platform != "win32":
                     fcntl.fcntl(tripwire, fcntl.F_SETFL, os.O_ASYNC if armed else 0)
 
         def _spawn(self, env: dict[str, str]) -> int:
-            import errno
-
             # On a terminal it stays in the caller's group, where Ctrl-C, prompts and pagers work.
             options: dict[str, Any] = {} if self._on_terminal else {"setpgroup": self._group}
             options["setsigdef"] = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores these
@@ -6484,7 +6511,7 @@ if sys.platform != "win32":
             self.order_stop(_ORPHAN_GRACE)
 
         def order_dismiss(self) -> None:
-            self._dismissed = True
+            self._dismissed = self._lingers = True
 
         def _reap(self) -> bool:
             """Says whether a child is left."""
@@ -6625,7 +6652,7 @@ if sys.platform != "win32":
             if self._witness:
                 self._witness.dismiss()
             if self._guard:
-                self._pipes.send("dismiss" if self._finished else "gone")
+                os.close(self._pipes.outgoing)  # unless it was dismissed, it stops the program
                 _send(self._guard, signal.SIGCONT)
                 os.waitpid(self._guard, 0)
 
@@ -6665,9 +6692,8 @@ class _Job:
         import ctypes
 
         process, ours = self._kernel.OpenProcess(0x401, False, pid), ctypes.c_int()  # query, end
-        self._kernel.IsProcessInJob(
-            process, self._handle, ctypes.byref(ours)
-        )  # ids are soon reused
+        # Process ids are soon reused.
+        self._kernel.IsProcessInJob(process, self._handle, ctypes.byref(ours))
         if process and ours:
             self._kernel.TerminateProcess(process, 1)
         self._kernel.CloseHandle(process)
@@ -6995,7 +7021,7 @@ def _pending_text(pending: Sequence[_Lock], now: int) -> str:
     return f"{who}: it takes {answer}" + (f", or else {end}" if lock.expires < _NEVER else "")
 
 
-def _cannot_run_text(name: str, errno: int) -> str:
+def _cannot_run_text(name: str, number: int) -> str:
     import shutil
 
     hint = ""
@@ -7007,7 +7033,7 @@ def _cannot_run_text(name: str, errno: int) -> str:
         hint = f"; make it executable: chmod +x {name}" if "/" in name else f"; write ./{name}"
     elif re.search("[ =|;]", name):
         hint = "; no shell reads the words after --, so for one write: -- sh -c '...'"
-    return f"cannot run {name}: {os.strerror(errno)}{hint}"
+    return f"cannot run {name}: {os.strerror(number)}{hint}"
 
 
 def _unlock_command(locks: Sequence[_Lock], store: _Store) -> str:
@@ -8248,6 +8274,13 @@ class _Server:
             listener = leaving.enter_context(_bind(profile.bind_address, self._serve))
             self._check_exposure(str(listener.server_address[0]))  # type: ignore[index]
             if self._service.metrics:
+                if not (
+                    self._service.token
+                    or _is_local(self._service.metrics.rpartition(":")[0].strip("[]"))
+                ):
+                    self._log.warn(
+                        f"with no {_TOKEN_VARIABLE}, the metrics show ids to the network"
+                    )
                 _in_background(_bind(self._service.metrics, self._serve_http).serve_forever)
             self._pool.ping()
             if profile.working_dir:
@@ -8393,6 +8426,10 @@ class _Server:
         if call is None:
             raise UsageError(f"there is no operation {_quoted(method)}")
         arguments = [parameter.read(payload["arguments"]) for parameter in call.parameters]
+        if method in ("extend", "revoke", "drop") and len(_ids_of(arguments[0])) > _MAX_IDS:
+            raise UsageError(f"one request takes {_MAX_IDS} ids at most")
+        if method == "history" and detailed and arguments[0].limit > _HISTORY_PAGE:
+            raise UsageError(f"history comes in pages of {_HISTORY_PAGE} at most; use `before`")
         longest = _REPORT_TIMEOUT if method == "usage" else _REPLY_TIMEOUT
         timeout = max(0.5, min(_NUMBER.read(payload.get("timeout", _REPLY_TIMEOUT)), longest))
         store = _PooledStore(self._pool).view(timeout)
@@ -8899,9 +8936,7 @@ class Held:
         if not next(self._exits, False):
             return
         self._lost, self._pins = self.lost, ()
-        if (
-            os.getpid() != self._taker
-        ):  # a forked child leaves the block too, while its parent is in it
+        if os.getpid() != self._taker:  # a forked child leaves the block while its parent is in it
             self._lost = False
             return
         self._over.set()
@@ -10480,8 +10515,8 @@ def _bash_completion() -> str:
     case $value,$word in
       ,--) return ;;
       ,{"|,".join(flags(option for option in _OPTIONS if option.value))}) value=$word ;;
-      ,-*|?*,=) ;;
-      ,*) command=${{command:-$word}} ;;
+      {"|".join(f",{name}" for name in _COMMANDS)}) command=${{command:-$word}} ;;
+      ,*|?*,=) ;;
       *) value= ;;
     esac
     index=$((index + 1))
@@ -10959,8 +10994,6 @@ class _Commands:
             console.say(f"Leaving {names} held, {why}" if kept else f"Released {names}")
 
     def _program_exit_code(self, program: _Program) -> int:
-        import errno
-
         if program.errno:
             missing = program.errno in (errno.ENOENT, errno.ENOTDIR)
             return _EXIT_NOT_FOUND if missing else _EXIT_CANNOT_RUN
@@ -10999,9 +11032,7 @@ class _Commands:
     def do_unlock(self) -> int:
         request, token = _own_request(self._given)
         seconds = self._given.max_wait(None)
-        self._given.get(
-            "poll_interval", _parse_poll, _DEFAULT_POLL
-        )  # accepted as releasetools/mutex does
+        self._given.get("poll_interval", _parse_poll, _DEFAULT_POLL)  # checked, and of no use here
         until = _clock() + (_DEFAULT_LEASE if seconds is None else seconds)
         outcome = self._locks().unlock(request, token, until)
         if outcome.forced:
