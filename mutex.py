@@ -2167,7 +2167,9 @@ def _prepared_password(password: str) -> bytes:
     from unicodedata import normalize
 
     mapped = "".join(
-        " " if rfc.in_table_c12(it) else it * (not rfc.in_table_b1(it)) for it in password
+        " " if rfc.in_table_c12(it) else it
+        for it in password
+        if rfc.in_table_c12(it) or not rfc.in_table_b1(it)
     )
     prohibited = ("a1", "c21_c22", "c3", "c4", "c5", "c6", "c7", "c8", "c9")  # RFC 3454's tables
     refused = any(getattr(rfc, f"in_table_{name}")(it) for it in mapped for name in prohibited)
@@ -3193,7 +3195,7 @@ class _Tables:
                 except (_SqlError, _NotPrimary) as error:
                     if feature or getattr(error, "code", "42501") not in ("42501", _PG_IN_USE):
                         raise
-                    self._upgrade_at = _clock() + 60 * isinstance(error, _SqlError)
+                    self._upgrade_at = _clock() + 60 if isinstance(error, _SqlError) else 0
             return self._run_creating(lambda: run(False), timeout)
         except _SqlError as error:
             raise self._explained(error, feature) from None
@@ -3224,11 +3226,10 @@ class _Tables:
 
     def survey(self) -> str:
         """A statement that finds other sets of tables, until one message has got through."""
-        return (
-            (not self._surveyed)
-            * """SELECT 'elsewhere', relnamespace::regnamespace::text
+        if self._surveyed:
+            return ""
+        return """SELECT 'elsewhere', relnamespace::regnamespace::text
             FROM pg_class WHERE relname = 'releasetools_mutex' AND NOT pg_table_is_visible(oid);"""
-        )
 
     def note(self, rows: Iterable[list[Any]]) -> None:
         self._surveyed = True
@@ -3262,8 +3263,10 @@ class _PostgresStore(_Store):
         def run(upgraded: bool) -> list[Any]:
             sql = _Statements(upgraded, self.channel)
             # So that a right which only the read needs is missed before the write, not after it.
-            proof = "SELECT FROM releasetools_mutex_freezes WHERE false;" * (
-                upgraded and bool(read)
+            proof = (
+                "SELECT FROM releasetools_mutex_freezes WHERE false;"
+                if upgraded and bool(read)
+                else ""
             )
             change = proof + write(sql) if write else ""
             question = self._tables.survey() + (read(sql) if read else "")
@@ -3281,7 +3284,9 @@ class _PostgresStore(_Store):
         return _Reply(_pg_state(ids, rows[-1][1]))
 
     def _feature_of(self, request: _Request) -> str:
-        return "shared locks" if request.shared else "supersede" * (request.rank is not None)
+        return (
+            "shared locks" if request.shared else ("supersede" if request.rank is not None else "")
+        )
 
     def _write(
         self,
@@ -3328,7 +3333,7 @@ class _PostgresStore(_Store):
             ids,
             lambda sql: change(sql, locks),
             None if is_simple else lambda sql: sql.front(ids),
-            feature or "shared and broken locks" * any(lock.cover for lock in locks),
+            feature or ("shared and broken locks" if any(lock.cover for lock in locks) else ""),
         )
         if is_simple and not rows:
             state = self.look(ids, False).state
@@ -3347,7 +3352,7 @@ class _PostgresStore(_Store):
         return self._change(locks, lambda sql, locks: sql.revoke(locks, ending), "break")
 
     def drop(self, locks: tuple[_Lock, ...], ending: _Ending) -> _Reply:
-        feature = "break" * ending.if_idle
+        feature = "break" if ending.if_idle else ""
         is_simple = ending == _RELEASED and not (locks[1:] or locks[0].cover)
         return self._change(locks, lambda sql, locks: sql.drop(locks, ending), feature, is_simple)
 
@@ -3479,7 +3484,7 @@ class _PostgresStore(_Store):
     def freezes(self, since: int) -> tuple[_Freeze, ...]:
         select = f"""SELECT 'freeze', {_PG_FREEZE} FROM releasetools_mutex_freezes
             WHERE ends_at > {_pg_since(since)} ORDER BY created_at DESC"""
-        rows = self._run(None, lambda sql: select * sql.upgraded)
+        rows = self._run(None, lambda sql: select if sql.upgraded else "")
         return tuple(_FREEZE.read(row) for (row,) in _tagged(rows, "freeze"))
 
     def diagnose(self) -> Iterator[tuple[str, str]]:
@@ -3523,7 +3528,7 @@ class _PostgresStore(_Store):
         def rehearse(upgraded: bool) -> str:
             create = f"SET LOCAL lock_timeout = 500; {_PG_CHOOSE_SCHEMA} {_pg_schema_sql()}"
             later = "".join(f"DELETE FROM {name} WHERE false;" for name in _PG_LATER_TABLES)
-            self._ask(f"""BEGIN; {(create + later) * upgraded} {writes}
+            self._ask(f"""BEGIN; {create + later if upgraded else ""} {writes}
                 SELECT nextval('{sequence}'); ROLLBACK""")
             if not upgraded:
                 return "enough for plain locks; for the rest, see `mutex schema`"
@@ -3599,15 +3604,15 @@ def _placeholders(values: Sequence[object]) -> str:
     return f"({', '.join('?' * len(values))})"
 
 
-@functools.cache
-def _sqlite_turn() -> threading.Lock:
-    """Held while a connection is open: a forked child would believe that it had its locks."""
-    turn = threading.Lock()
-    if sys.platform != "win32":
-        os.register_at_fork(
-            before=turn.acquire, after_in_parent=turn.release, after_in_child=turn.release
-        )
-    return turn
+# Held while a connection is open. A forked child would believe that it had the connection's locks,
+# and closing the file in one thread would drop those of another.
+_SQLITE_TURN = threading.Lock()
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_SQLITE_TURN.acquire,
+        after_in_parent=_SQLITE_TURN.release,
+        after_in_child=_SQLITE_TURN.release,
+    )
 
 
 class _SqliteFile:
@@ -3650,7 +3655,7 @@ class _SqliteFile:
         return bool(db.execute("PRAGMA journal_mode").fetchone() == ("wal",))
 
     def _transact(self, body: Callable[[_SqliteTables], _T], write: bool, timeout: float) -> _T:
-        with _sqlite_turn(), contextlib.closing(self._connect()) as db:
+        with _SQLITE_TURN, contextlib.closing(self._connect()) as db:
             in_wal = self._begin(db, write)
             db.execute(f"PRAGMA busy_timeout = {int(timeout * 1000)}")
             result = body(_SqliteTables(db))
@@ -3689,7 +3694,7 @@ class _SqliteFile:
             return self.run(lambda tables: tables.rows(query, *values), False, _REPLY_TIMEOUT)
         uri = f"{pathlib.Path(self.path).as_uri()}?mode=ro&immutable=1"
         with (
-            _sqlite_turn(),
+            _SQLITE_TURN,
             contextlib.suppress(sqlite3.Error),
             contextlib.closing(sqlite3.connect(uri, uri=True)) as db,
         ):
@@ -4862,7 +4867,7 @@ class _Locks:
         ending: _Ending,
         seconds: float,
         matters: Callable[[_Lock], bool],
-        report: Callable[[Sequence[_Lock], int], None] = lambda pending, now: None,
+        report: Callable[[Sequence[_Lock]], None] = lambda pending: None,
     ) -> tuple[_Lock, ...]:
         """Tells holders to stop, and waits for that. Returns those that still hold and matter."""
         ids, pins = _ids_of(locks), {lock.pin for lock in locks}
@@ -4882,7 +4887,7 @@ class _Locks:
             pending = tuple(filter(matters, standing(state)))
             if not pending or self.clock.now() >= deadline:
                 return pending
-            report(pending, state.now)
+            report(pending)
             self.clock.sleep(min(lag or 0.1, max(deadline - self.clock.now(), 0)))
             state = self.persist(lambda: self.store.look(ids, False), deadline).state
             state = revoke() if lag and not standing(state) else state  # a write settles it
@@ -4939,7 +4944,7 @@ class _Locks:
         token: int | None,
         at_once: bool,
         max_wait: float,
-        report: Callable[[Sequence[_Lock], int], None] = lambda pending, now: None,
+        report: Callable[[Sequence[_Lock]], None] = lambda pending: None,
     ) -> _Outcome:
         ending = _Ending("broken", _signature(request.owner), request.reason)
         lock_id, state = request.ids[0], self._look_first("break", request, 0)
@@ -4953,6 +4958,8 @@ class _Locks:
             forced = tuple(lock for lock in locks if lock.work != ())
             return _Outcome("broken", lock_id, locks, state.now, forced=forced)
         self.require("break", "a safe break")
+        if any(lock.token is None and lock.owner != _STOPPING for lock in locks):
+            self.log.warn(f"another tool took '{lock_id}', and will not stop any program under it")
         # An old copy could not remove the cover, and nothing else would ever end it.
         pending = tuple(lock for lock in locks if lock.work is None and lock.expires >= _NEVER)
         pending = pending or self._stop(locks, ending, max_wait, lambda lock: True, report)
@@ -5288,7 +5295,7 @@ class _Wait:
 def _slots_text(state: _State) -> str:
     return (
         f"slots of '{state.ids[0]}' are held ({', '.join(state.slots[:4])}"
-        f"{', and more' * bool(state.slots[4:])}), but those are other locks, which do not "
+        f"{', and more' if state.slots[4:] else ''}), but those are other locks, which do not "
         "exclude it; to keep them apart, have the slots' users also take the id, as shared"
     )
 
@@ -5374,7 +5381,7 @@ def _acquire(
 # ==================================================================================================
 
 _CHECK_INTERVAL = 4  # how soon a holder learns of a break where no notification gets through
-_LISTEN_INTERVAL = 0.5  # and where one does
+_LISTEN_INTERVAL = 0.4  # and where one does
 _RELEASE_PATIENCE = 30
 
 
@@ -6154,6 +6161,7 @@ def _stop_signals() -> list[int]:
 def _other_signals() -> list[int]:
     """Those that would end us too, but that mean to a program whatever it makes of them."""
     names = (
+        "SIGABRT",
         "SIGUSR1",
         "SIGUSR2",
         "SIGALRM",
@@ -6674,7 +6682,7 @@ class _Job:
         import struct
 
         # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, all zero but for LimitFlags.
-        limits = struct.pack("16xI", 0x2000 * enabled).ljust(
+        limits = struct.pack("16xI", 0x2000 if enabled else 0).ljust(
             144 if sys.maxsize > 2**32 else 112, b"\0"
         )
         return bool(self._kernel.SetInformationJobObject(self._handle, 9, limits, len(limits)))
@@ -6726,7 +6734,8 @@ class _WindowsProgram(_Program):
         while poll() is None and _clock() < self._stop_at:
             time.sleep(0.01)
         self.stopped, grace_ends = poll() is None, _clock() + _SWEEP_GRACE
-        while (self.stopped or self.signals) and (others := job.others()):
+        interrupted = poll() == 0xC000013A  # by Ctrl-C, perhaps before our own handler has run
+        while (self.stopped or interrupted or self.signals) and (others := job.others()):
             for pid in others if _clock() >= min(self._stop_at, grace_ends) else ():
                 job.kill(pid)
             time.sleep(0.01)
@@ -6745,7 +6754,10 @@ class _WindowsProgram(_Program):
         self._stop_at = 0
 
     def finished(self, seconds: float) -> bool:
-        return self._ended.wait(seconds)
+        deadline = _clock() + seconds
+        while not self._ended.is_set() and _clock() < deadline:
+            time.sleep(0.01)  # unlike Event.wait, it lets the handler of Ctrl-C run
+        return self._ended.is_set()
 
 
 def _program_variables(
@@ -6921,8 +6933,8 @@ def _obstacle(claim: _Claim) -> str:
     return (
         (f"{_names([holder.id])} is " if claim.request.ids[1:] else "")
         + f"held by {_who(holder)}"
-        + (f" and {others} more, shared" if others else ", shared" * holder.shared)
-        + ", who has been told to stop" * bool(holder.ending)
+        + (f" and {others} more, shared" if others else (", shared" if holder.shared else ""))
+        + (", who has been told to stop" if holder.ending else "")
     )
 
 
@@ -6983,10 +6995,11 @@ def _owner_argument(owner: str) -> str:
 def _acquired_text(claim: _Claim) -> str:
     after = f" after {_span(claim.waited)}" if claim.waited else ""
     lock = claim.locks[0]
+    mode = "shared, " if lock.shared else ""
     verb = "Inherited" if len(claim.inherited) == len(claim.locks) else "Acquired"
     return (
         f"{verb} {_names(_ids_of(claim.locks))}{after} "
-        f"({'shared, ' * lock.shared}token {lock.token}, {_time_left(lock, claim.state.now)})"
+        f"({mode}token {lock.token}, {_time_left(lock, claim.state.now)})"
     )
 
 
@@ -7009,16 +7022,18 @@ def _loss_text(loss: _Loss) -> str:
     return f"lost the lock '{loss.lock.id}': {what}"
 
 
-def _pending_text(pending: Sequence[_Lock], now: int) -> str:
+def _pending_text(pending: Sequence[_Lock]) -> str:
     """What a break is waiting for."""
     lock = max(pending, key=lambda lock: lock.expires)
     who = _who(lock) + (f" and {len(pending) - 1} more" if pending[1:] else "")
-    end = f"its lease to end at {_timestamp(lock.expires)}"
+    who = "its holder" if lock.owner == _STOPPING else who
+    end = _timestamp(lock.expires) if lock.expires < _NEVER else ""
+    if lock.work is None and not end:
+        return f"--now, since {who} cannot be told to stop, and never expires"
     if lock.work is None:
-        endless = "it cannot be told to stop and never expires, so only --now frees it"
-        return f"{who}: {f'it takes {end}' if lock.expires < _NEVER else endless}"
-    answer = "its program to stop" if _has_program(lock) else "its job or block to let go"
-    return f"{who}: it takes {answer}" + (f", or else {end}" if lock.expires < _NEVER else "")
+        return f"the lease of {who} to end, at {end}"
+    answer = f"the program of {who} to stop" if _has_program(lock) else f"{who} to let go"
+    return answer + (end and f", or else for the lease to end, at {end}")
 
 
 def _cannot_run_text(name: str, number: int) -> str:
@@ -7039,7 +7054,11 @@ def _cannot_run_text(name: str, number: int) -> str:
 def _unlock_command(locks: Sequence[_Lock], store: _Store) -> str:
     """A command to paste, which frees these very acquisitions in this very store."""
     lock = locks[0]
-    words = ["mutex unlock", *["--all"] * (len(locks) > 1), *map(_shell_word, _ids_of(locks))]
+    words = [
+        "mutex unlock",
+        *(["--all"] if len(locks) > 1 else []),
+        *map(_shell_word, _ids_of(locks)),
+    ]
     words += [f"--token {lock.token}" if lock.token else "", store.option]
     return " ".join(filter(None, [*words, lock.owner and _owner_argument(lock.owner)]))
 
@@ -7077,8 +7096,8 @@ def _outcome_text(outcome: _Outcome, request: _Request, verb: str) -> str:
         "unlocked": f"Unlocked {names}"
         + "".join(f"; stopped the program of {_running(it)}" for it in outcome.stopped[:1]),
         "broken": f"Broke {names}, which was held by {_running(lock)}"
-        + f" and {len(outcome.locks) - 1} more" * bool(outcome.locks[1:]),
-        "pending": f"{names} is still held by {_pending_text(outcome.locks, outcome.now)}",
+        + (f" and {len(outcome.locks) - 1} more" if outcome.locks[1:] else ""),
+        "pending": f"{names} is still held, and waits for {_pending_text(outcome.locks)}",
         "stopping": f"{names} is being stopped, and cannot be renewed",
         "renewed": f"{renewed} {names}: {left}",
         "expired": f"{names} {left} and cannot be renewed; lock it again",
@@ -7247,7 +7266,9 @@ def _status_rows(state: _State) -> list[list[str]]:
         }
         rows += [[name, str(value)] for name, value in details.items() if value]
     for place, waiter in enumerate(_in_line(state), 1):
-        notes = ", shared" * waiter.shared + f", priority {waiter.priority}" * bool(waiter.priority)
+        notes = (", shared" if waiter.shared else "") + (
+            f", priority {waiter.priority}" if waiter.priority else ""
+        )
         since = f"for {_ago(waiter.since, now)}{notes} {waiter.url or ''}"
         rows.append([f"waiter {place}:", f"{_who(waiter)}, {since}"])
     rows += [["freeze:", _freeze_line(freeze)] for freeze in state.freezes]
@@ -7717,7 +7738,8 @@ def _stats_page(locks: _Locks, query: _Query, usage: _Usage, stats: dict[str, An
 <title>Where the waiting goes</title><style>{_PAGE_STYLE}</style>
 <h1>Where the waiting goes</h1><p>{_html(_stats_summary(stats))}.</p>
 <table><tr>{"<tr>".join(table)}</table>
-<h2>Timeline</h2><p>{legend}<br>Times are UTC. Point at a bar for its details. {limits * cut}</p>
+<h2>Timeline</h2><p>{legend}<br>
+Times are UTC. Point at a bar for its details. {limits if cut else ""}</p>
 {timeline}</html>
 """
 
@@ -8915,7 +8937,7 @@ class Held:
                 raise _not_acquired(claim, locks.store, self._options)
         self._locks, self._taker = locks, os.getpid()
         self._keeper = keeper = _Keeper(locks, claim, self._order.renew)
-        self._margin = -_stop_times(0, claim.request.lease or 0)[0] * self._order.renew
+        self._margin = -_stop_times(0, claim.request.lease or 0)[0] if self._order.renew else 0
         self.ids, self.token = _ids_of(claim.locks), _fencing_token(claim.locks)
         self.id, self._pins = self.ids[0], tuple(map(_pin_of, claim.locks))
         self._thread = threading.Thread(target=keeper.keep, args=(self._over.wait,), daemon=True)
@@ -9186,7 +9208,7 @@ def _break(locks: _Locks, options: _Options) -> _Outcome:
         options.count("token", 1),
         options.switch("now"),
         _DEFAULT_LEASE if max_wait is None else max_wait,
-        lambda pending, now: say(f"Waiting for {_pending_text(pending, now)}"),
+        lambda pending: say(f"Waiting for {_pending_text(pending)}"),
     )
     if outcome.forced:
         locks.log.warn(_forced_text(outcome))
@@ -9256,7 +9278,9 @@ def _notice_lines(notice: _Notice, quote: Callable[[str], str]) -> list[str]:
     lines += [f"Owner: {quote(lock.owner)}"] if lock.owner else []
     lines += [f"Reason: {quote(lock.reason)}"] if lock.reason else []
     if notice.event == "taken":
-        expiry = _timestamp(lock.expires) + ", renewed while the job runs" * lock.renewing
+        expiry = _timestamp(lock.expires) + (
+            ", renewed while the job runs" if lock.renewing else ""
+        )
         lines.append(f"Expires: {expiry if lock.expires < _NEVER else 'never'}")
     return lines + ([f"Run: {notice.run}"] if notice.run else [])
 
@@ -9581,7 +9605,7 @@ class _Inputs(NamedTuple):
 
 def _input_command(on_refs: bool) -> str:
     named = not on_refs and any(map(_raw_input, ("id", "all", "any")))
-    command: str = _input("command", _parse_command, "lock" * named)
+    command: str = _input("command", _parse_command, ("lock" if named else ""))
     if not command:
         raise UsageError(f"the input {'action' if on_refs else 'command'} is missing")
     return command
@@ -10495,7 +10519,7 @@ def _help_text(command: str | None) -> str:
 def _choices(command: str) -> list[str]:
     """The words that a command's operand can be, where they are fixed."""
     operands = _COMMANDS[command].operands
-    return [*_COMMANDS] if command == "help" else operands.split("|") * ("|" in operands)
+    return [*_COMMANDS] if command == "help" else (operands.split("|") if "|" in operands else [])
 
 
 def _bash_completion() -> str:
@@ -10544,9 +10568,9 @@ def _fish_completion() -> str:
         if choices := " ".join(_choices(name)):
             lines.append(f"{start} '__fish_seen_subcommand_from {name}; and {own}' -a '{choices}'")
     for option in _OPTIONS:
-        where = f"__fish_seen_subcommand_from {option.commands}; and " * bool(option.commands)
+        where = f"__fish_seen_subcommand_from {option.commands}; and " if option.commands else ""
         flags = [f"-l {it[2:]}" if it[1] == "-" else f"-s {it[1]}" for it in option.flags.split()]
-        choices = f"-x -a '{option.value.replace('|', ' ') * ('|' in option.value)}'"
+        choices = f"-x -a '{option.value.replace('|', ' ')}'" if "|" in option.value else "-x"
         value = {"": "", "FILE": "-r -F"}.get(option.value, choices)
         lines.append(f"{start} '{where}{own}' {' '.join(flags)} {value} -d {quoted(option.help)}")
     return "\n".join([*lines, ""])
@@ -11082,7 +11106,7 @@ class _Commands:
             verdict = [
                 ["asked:", f"token {token} {'stands' if status['held'] else 'does not stand'}"]
             ]
-            self._console.table(_status_rows(state) + verdict * bool(token))
+            self._console.table(_status_rows(state) + (verdict if token else []))
         return 0 if status["held"] else _EXIT_NOT_HELD
 
     def do_list(self) -> int:
@@ -11112,7 +11136,10 @@ class _Commands:
         if not self._emit(dryRun=dry_run, count=len(records), locks=records):
             if records:
                 self._console.table(_lock_rows(state))
-            verb, plural = "Would delete" if dry_run else "Deleted", "s" * (len(records) != 1)
+            verb, plural = (
+                "Would delete" if dry_run else "Deleted",
+                ("s" if len(records) != 1 else ""),
+            )
             self._console.report(f"{verb} {len(records)} expired lock{plural}")
         return 0
 
@@ -11149,7 +11176,7 @@ class _Commands:
         write(_json_text(head).removesuffix("\n}") + ',\n  "entries": [')
         for page in pages:
             lines = (f"\n    {_json_text(_entry_json(entry), None)}" for entry in page)
-            write("," * bool(count) + ",".join(lines))
+            write(("," if count else "") + ",".join(lines))
             count += len(page)
         write(f'\n  ],\n  "count": {count}\n}}\n')
 
@@ -11187,7 +11214,7 @@ class _Commands:
             return self._print(_fish_completion())
         zsh = "(($+functions[compdef])) || { autoload -Uz compinit && compinit; }\n"
         zsh += "autoload -Uz bashcompinit && bashcompinit\n"
-        return self._print(zsh * (shell == "zsh") + _bash_completion())
+        return self._print((zsh if shell == "zsh" else "") + _bash_completion())
 
     def do_doctor(self) -> int:
         checks = [("mutex", True, f"{__version__} on Python {sys.version.split()[0]}")]
