@@ -19,8 +19,10 @@ sys.path.append(str(CAMPAIGN.parent))
 
 from campaign.checker import Checker  # noqa: E402
 from campaign.faults import KINDS  # noqa: E402
-from campaign.records import Fault, Visit, read_journal  # noqa: E402
+from campaign.plan import BLOCKS  # noqa: E402
+from campaign.records import HOTFIX, Fault, Freeze, Visit, read_journal  # noqa: E402
 from campaign.sabotage import SABOTAGES, sabotaged  # noqa: E402
+from campaign.stage import ROUTES  # noqa: E402
 
 
 def campaign(options):
@@ -36,18 +38,33 @@ def campaign(options):
 
 @pytest.mark.timeout(420)
 def test_every_promise_is_kept_under_every_kind_of_fault():
-    code, report = campaign(f"--acquisitions 50 --faults {len(KINDS)} --groups 3")
+    mix = "--groups 6 --programs 0.4 --old 0.3"
+    code, report = campaign(f"--acquisitions 90 --faults {len(KINDS)} {mix}")
     assert code == 0, report
     assert "violations: none" in report
-    assert all(f"{kind} " in report for kind in KINDS)
+    assert all(f"{name} " in report for name in (*KINDS, *ROUTES, *BLOCKS))
+    assert re.search("by readers: [1-9].*by release 1.0.0: [1-9]", report, re.DOTALL)
+
+
+WHERE_IT_SHOWS = {
+    "exclusion": "--stores sqlite --acquisitions 0",
+    "tokens": "--stores postgres --acquisitions 6",
+    "order": "--stores postgres --acquisitions 24 --programs 1 --clients 6",
+    "recovery": "--stores postgres --acquisitions 0",
+    "readers": "--stores sqlite --acquisitions 30 --programs 1",
+    "freeze": "--stores sqlite --acquisitions 2 --faults 2 --only freeze",
+    "break": "--stores sqlite --acquisitions 3 --faults 3 --only break",
+}
 
 
 @pytest.mark.parametrize("promise", SABOTAGES)
 def test_a_broken_mutex_is_caught(promise):
-    size = 24 if promise == "order" else 4
-    code, report = campaign(f"--acquisitions {size} --faults 0 --groups 1 --sabotage {promise}")
+    code, report = campaign(f"--faults 0 --groups 1 --sabotage {promise} {WHERE_IT_SHOWS[promise]}")
     assert code == 1, report
-    assert re.search(rf"^violations: {promise} \d+$", report, re.MULTILINE), report
+    broken = set(re.findall(r"(?m)^VIOLATION of (.+?):", report))
+    # Two at work at once can also start in the wrong order.
+    sequels = {"exclusion", "readers", "tokens", "order"} if promise in ("readers", "break") else ()
+    assert promise in broken and broken <= {promise, *sequels}, report
 
 
 def test_a_sabotage_that_no_longer_applies_is_an_error():
@@ -65,12 +82,13 @@ def test_skewed_clocks_are_off():
     assert errors == pytest.approx([86400] * 3, abs=600)
 
 
-def visit(client, launched, waiting):
-    return Visit(client, 0, "direct", ("a",), launched=launched, waiting=waiting, ended=99, code=0)
+def visit(client, launched=0, waiting=None, **more):
+    times = {"launched": launched, "waiting": waiting, "ended": 99}
+    return Visit(client, 0, "direct", ("a",), code=0, **times, **more)
 
 
-def judged(visits, journal, faults=()):
-    checker = Checker(visits, read_journal(journal), list(faults), lease=3, slack=2)
+def judged(visits, journal, faults=(), freezes=()):
+    checker = Checker(visits, read_journal(journal), list(faults), 3, 2, freezes)
     return [violation.promise for violation in checker.violations()], checker.pairs
 
 
@@ -80,19 +98,58 @@ def test_order_is_owed_to_an_untouched_waiter_by_those_launched_later():
     assert judged([first, second], journal) == (["order"], 1)
     assert judged([first, visit(2, 1.9, 2.6)], journal) == ([], 0)
     for fault, expected in (
-        (Fault("freeze-waiter", first, 2, 4), []),
-        (Fault("freeze-waiter", second, 2, 4), ["order"]),
-        (Fault("kill-wrapper", first, 4.7, 4.7), ["order"]),
+        (Fault("suspend-waiter", first, 2, 4), []),
+        (Fault("suspend-waiter", second, 2, 4), ["order"]),
+        (Fault("kill-holder", first, 4.7, 4.7), ["order"]),
         (Fault("crash-postgres", second, 0, 1.5, ("direct",)), []),
         (Fault("crash-postgres", second, 0, 0.5, ("direct",)), ["order"]),
         (Fault("kill-server", second, 2, 4, ("server",)), ["order"]),
+        (Fault("freeze", second, 2, 4, hits_group=True), []),
     ):
         assert judged([first, second], journal, [fault])[0] == expected, fault
 
 
+def test_only_readers_may_meet_or_start_out_of_order():
+    journal = "2 3 began 2 a\n1 3.5 began 1 a\n1 3.5 met a 2"
+    for first, second, expected in (
+        (True, True, []),
+        (True, False, ["readers", "tokens", "order"]),
+        (False, True, ["readers", "tokens", "order"]),
+        (False, False, ["exclusion", "tokens", "order"]),
+    ):
+        visits = [visit(1, 1, 2, shared=first), visit(2, 2.5, shared=second)]
+        assert judged(visits, journal)[0] == expected, (first, second)
+
+
+def test_a_token_is_its_readers_own_and_a_writers_is_above_them_all():
+    visits = [visit(1, shared=True), visit(2, shared=True), visit(3)]
+    for tokens, expected in (((7, 5, 8), []), ((7, 5, 6), ["tokens"]), ((7, 7, 8), ["tokens"])):
+        journal = "\n".join(f"{at} {at} began {token} a" for at, token in enumerate(tokens, 1))
+        assert judged(visits, journal)[0] == expected, tokens
+
+
+def test_a_block_has_its_lock_until_it_is_told_otherwise():
+    journal = "1 1 began 1 a\n1 {} sure\n1 9 ended\n2 5 began 2 a"
+    assert judged([visit(1), visit(2)], journal.format(4.9))[0] == []
+    assert judged([visit(1), visit(2)], journal.format(5.1))[0] == ["exclusion"]
+    assert judged([visit(1, evicted=4.8), visit(2)], journal.format(4.9))[0] == ["break"]
+
+
+def test_a_freeze_forbids_what_is_granted_during_it_to_an_owner_that_it_does_not_allow():
+    freeze = Freeze(("a",), token=10, until=5)
+    for owner, journal, expected in (
+        ("1", "1 4 began 11 a", ["freeze"]),
+        ("1", "1 4 began 9 a", []),
+        ("1", "1 6 began 11 a", []),
+        ("1", "1 4 began 11 b", []),
+        (HOTFIX, "1 4 began 11 a", []),
+    ):
+        assert judged([visit(1, owner=owner)], journal, freezes=[freeze])[0] == expected, journal
+
+
 def test_a_fault_excuses_an_idle_lock_for_one_lease_and_a_dead_waiter_for_15_s():
     waiter, victim = visit(1, 1, 2), visit(2, 0, None)
-    holder_died = Fault("kill-wrapper", victim, 2, 2)
+    holder_died = Fault("kill-holder", victim, 2, 2)
     waiter_died = Fault("kill-waiter", victim, 2, 2, silences_waiters=True)
     for served, faults, expected in (
         (3.9, [], []),

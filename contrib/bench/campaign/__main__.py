@@ -7,9 +7,13 @@ Run it as `tests/with-tools python contrib/bench/campaign`. Exit codes: 0, every
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
+import pickle
 import signal
 import sys
 import time
+from itertools import cycle, islice
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -20,42 +24,64 @@ def main() -> int:
     from campaign import plan, report
     from campaign.checker import Checker
     from campaign.driver import Driver
+    from campaign.faults import KINDS
     from campaign.records import read_journal
     from campaign.sabotage import SABOTAGES, sabotaged
-    from campaign.stage import staged
+    from campaign.stage import STORES, staged
 
     parser = argparse.ArgumentParser(
         "campaign", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     option = parser.add_argument
     option("--seed", type=int, default=1, help="decides the requests and the faults")
-    option("--acquisitions", type=int, default=5000, help="at least")
-    option("--faults", type=int, default=300, help="at least")
-    option("--groups", type=int, default=4, help="of three locks and six clients each")
+    option("--acquisitions", type=int, default=20000, help="at least")
+    option("--faults", type=int, default=1000, help="at least")
+    option("--groups", type=int, default=12, help="of three locks each")
+    option("--clients", type=int, default=4, help="at a time, in each group")
+    option("--stores", nargs="+", choices=STORES, default=list(STORES), help="dealt to the groups")
+    option("--only", nargs="+", choices=KINDS, metavar="FAULT", help="no other kinds of fault")
+    option("--programs", type=float, default=0.1, help="the share that are not Python blocks")
+    option("--old", type=float, default=0.15, help="the share of release 1.0.0, where it can go")
     option("--lease", type=int, default=3, help="in seconds")
     option("--slack", type=float, default=3, help="seconds that a hand-off may take")
     option("--time-limit", type=float, default=3600, help="seconds after which no client starts")
     option("--sabotage", choices=SABOTAGES, help="run a copy of mutex.py that breaks this promise")
+    option("--records", type=Path, help="a file to pickle the checker into, with all records")
     options = parser.parse_args()
-    if min(options.groups, options.lease) < 1 or not 0 <= options.faults <= options.acquisitions:
-        parser.error("--groups and --lease must be above 0, and --faults from 0 to --acquisitions")
+    if min(options.groups, options.clients, options.lease) < 1:
+        parser.error("--groups, --clients and --lease must be above 0")
+    if not 0 <= options.faults <= options.acquisitions:
+        parser.error("--faults must be from 0 to --acquisitions")
+    stores = list(islice(cycle(options.stores), options.groups))
+    kinds = options.only or plan.possible_faults(stores)
+    if not set(kinds) <= set(plan.possible_faults(stores)):
+        parser.error("--only names a fault that none of these stores can have")
+    mix = plan.Mix(stores, options.programs, 0 if options.sabotage else options.old)
 
     source = (ROOT / "mutex.py").read_text(encoding="utf-8")
     if options.sabotage:
         source = sabotaged(source, options.sabotage)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it, too, cleans up
     started = time.monotonic()
-    with staged(source) as stage:
-        driver = Driver(stage, options.groups, options.lease)
-        jobs = plan.jobs(options.seed, options.acquisitions, options.faults)
-        driver.storm(jobs, options.time_limit)
+    with (
+        staged(source, stores) as stage,
+        contextlib.closing(Driver(stage, stores, options.lease)) as driver,
+    ):
+        jobs = plan.jobs(options.seed, mix, options.acquisitions, options.faults, kinds)
+        driver.storm(jobs, options.clients, options.time_limit)
         driver.finale()
         runs = read_journal(stage.journal.read_text())
 
-    checker = Checker(driver.visits, runs, driver.faults, options.lease, options.slack)
+    checker = Checker(
+        driver.visits, runs, driver.faults, options.lease, options.slack, driver.freezes
+    )
+    if options.records:
+        options.records.write_bytes(pickle.dumps(checker))
     violations = checker.violations()
-    shortfalls = list(report.shortfalls(checker, options.acquisitions, options.faults))
+    shortfalls = list(report.shortfalls(checker, options.acquisitions, options.faults, kinds))
     print(f"seed {options.seed}, lease {options.lease} s, {time.monotonic() - started:.0f} s")
+    loads = ", ".join(f"{load:.1f}" for load in os.getloadavg())
+    print(f"load over the last 1, 5 and 15 minutes: {loads}, on {os.cpu_count()} cores")
     print(*report.summary(checker), *report.evidence(checker, violations), *shortfalls, sep="\n")
     return 1 if violations else 3 if shortfalls else 0
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
-from campaign.records import Fault, Run, Visit
+from campaign.records import HOTFIX, Fault, Freeze, Run, Visit
 
-SILENT_WAITER = 15  # seconds for which a killed or frozen waiter may hold up the queue
+SILENT_WAITER = 15  # seconds for which a killed or suspended waiter may hold up the queue
 
 
 class Violation(NamedTuple):
@@ -25,35 +27,95 @@ class Checker:
     faults: list[Fault]
     lease: float
     slack: float  # what a busy machine may add to a hand-off
+    freezes: Sequence[Freeze] = ()
     pairs: int = field(default=0, init=False)  # compared for order while both were waiting
+    readers_together: int = field(default=0, init=False)  # pairs seen under one lock
+    hotfixes: int = field(default=0, init=False)  # that went through a freeze
     longest_idle: float = field(default=0, init=False)
 
     def violations(self) -> list[Violation]:
-        checks = (self._exclusion, self._tokens, self._order, self._probes, self._idling)
-        return [violation for check in (*checks, self._exits) for violation in check()]
+        safety = (self._exclusion, self._tokens, self._evictions, self._frozen_ids)
+        checks = (*safety, self._order, self._probes, self._idling, self._exits)
+        return [violation for check in checks for violation in check()]
 
-    def _touched(self, visit: Visit, until: float) -> bool:
-        return any(
-            fault.victim is visit or (visit.route in fault.routes and fault.ended >= visit.launched)
-            for fault in self.faults
-            if fault.began <= until
-        )
+    @cached_property
+    def _by_client(self) -> dict[int, Visit]:
+        return {visit.client: visit for visit in self.visits}
 
-    def _exclusion(self) -> Iterator[Violation]:
-        for client, run in self.runs.items():
-            for lock_id, other in run.met:
-                text = f"client {client} got {lock_id} while the program of client {other} lived"
-                yield Violation("exclusion", text, (client, int(other or client)))
-
-    def _tokens(self) -> Iterator[Violation]:
-        latest: dict[str, tuple[int, int]] = {}
+    @cached_property
+    def _turns(self) -> dict[str, list[tuple[Visit, Run]]]:
+        """For each lock, in the order in which they began."""
+        turns = defaultdict(list)
         for client, run in sorted(self.runs.items(), key=lambda item: item[1].began):
             for lock_id in run.ids:
-                if lock_id in latest and run.token <= latest[lock_id][0]:
-                    token, earlier = latest[lock_id]
+                turns[lock_id].append((self._by_client[client], run))
+        return turns
+
+    def _touched(self, visit: Visit, until: float) -> bool:
+        def is_hit(fault: Fault) -> bool:
+            in_group = fault.hits_group and fault.victim.group == visit.group
+            return (in_group or visit.route in fault.routes) and fault.ended >= visit.launched
+
+        begun = (fault for fault in self.faults if fault.began <= until)
+        return any(fault.victim is visit or is_hit(fault) for fault in begun)
+
+    def _meetings(self) -> Iterator[tuple[str, Visit, Visit]]:
+        """A lock, one who got it, and a program that was alive or a block that was sure of it."""
+        for client, run in self.runs.items():
+            for lock_id, other in run.met:
+                yield lock_id, self._by_client[client], self._by_client[other]
+        for lock_id, turns in self._turns.items():
+            present: list[tuple[Visit, Run]] = []
+            for visit, run in turns:
+                present = [turn for turn in present if turn[1].sure > run.began]
+                yield from ((lock_id, visit, block) for block, _ in present)
+                present.append((visit, run))
+
+    def _exclusion(self) -> Iterator[Violation]:
+        for lock_id, visit, other in self._meetings():
+            if visit.shared and other.shared:
+                self.readers_together += 1
+                continue
+            text = f"client {visit.client} got {lock_id} while client {other.client} was at work"
+            promise = "readers" if visit.shared or other.shared else "exclusion"
+            yield Violation(promise, text, (visit.client, other.client))
+
+    def _tokens(self) -> Iterator[Violation]:
+        """Readers may start in any order among themselves, but no two have the same token."""
+        for lock_id, turns in self._turns.items():
+            highest = last_writer = (0, 0)  # a token, and its client
+            readers: dict[int, int] = {}
+            for visit, run in turns:
+                token, earlier = last_writer if visit.shared else highest
+                if run.token in readers:
+                    token, earlier = run.token, readers[run.token]
+                if run.token <= token:
                     text = f"the token of {lock_id} went from {token} to {run.token}"
-                    yield Violation("tokens", text, (earlier, client))
-                latest[lock_id] = (run.token, client)
+                    yield Violation("tokens", text, (earlier, visit.client))
+                if visit.shared:
+                    highest = max(highest, (run.token, visit.client))
+                    readers[run.token] = visit.client
+                else:
+                    highest = last_writer = (run.token, visit.client)
+
+    def _evictions(self) -> Iterator[Violation]:
+        for client, run in self.runs.items():
+            visit = self._by_client[client]
+            if visit.evicted and (visit.lingered or run.sure > visit.evicted):
+                text = f"client {client} was still at work when its break or unlock had succeeded"
+                yield Violation("break", text, (client,))
+
+    def _frozen_ids(self) -> Iterator[Violation]:
+        """A store has one counter, so a higher token was granted after `freeze` had returned."""
+        for freeze in self.freezes:
+            for lock_id in freeze.ids:
+                for visit, run in self._turns.get(lock_id, ()):
+                    if run.token < freeze.token or run.began >= freeze.until:
+                        continue
+                    self.hotfixes += visit.owner == HOTFIX
+                    if visit.owner != HOTFIX:
+                        text = f"client {visit.client} got {lock_id} while it was frozen"
+                        yield Violation("freeze", text, (visit.client,))
 
     def _order(self) -> Iterator[Violation]:
         """Whoever was launched after an untouched waiter had joined the queue comes after it."""
@@ -70,9 +132,9 @@ class Checker:
                 # Programs that share no lock may start in any order. And --any can spare a lock
                 # for one who sees that another is free for it.
                 spared = first.flag == "--any" and len(set(first.ids) & set(later.ids)) > 1
-                if spared or not set(turn.ids) & set(run.ids):
+                if spared or (first.shared and later.shared) or not set(turn.ids) & set(run.ids):
                     continue
-                self.pairs += (later.waiting or run.began) < turn.began
+                self.pairs += (later.waiting or later.asking or run.began) < turn.began
                 if run.began < turn.began:
                     text = f"client {later.client} passed client {first.client}"
                     yield Violation("order", text, (first.client, later.client))
@@ -102,14 +164,16 @@ class Checker:
         yield covered, float("inf")
 
     def _idling(self) -> Iterator[Violation]:
-        """Nobody waits while no program of its group runs, unless a fault has only just ended."""
+        """Nobody waits while nobody in its group is at work, unless a fault has only just ended."""
         for group in {visit.group for visit in self.visits}:
             waits = [
-                (visit.waiting, run.began if run else visit.ended, visit.client)
+                (since, run.began if run else visit.ended, visit.client)
                 for visit, run in ((each, self.runs.get(each.client)) for each in self.visits)
-                if visit.group == group and visit.waiting is not None
+                if visit.group == group and (since := visit.waiting or visit.asking)
             ]
             for start, end in self._idle_spans(group):
+                if end - start <= min(self.longest_idle, self.slack):
+                    continue
                 spans = ((min(end, until) - max(start, since), who) for since, until, who in waits)
                 idle, client = max(spans, default=(0, 0))
                 self.longest_idle = max(self.longest_idle, idle)

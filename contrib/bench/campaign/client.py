@@ -1,18 +1,21 @@
-"""One `mutex lock … -- program.py`, watched from outside."""
+"""One request for a lock, watched from outside: a wrapped program or a Python block."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
+from campaign.nursery import BLOCKS, Process
 from campaign.records import Visit
-from campaign.stage import MUTEX, Stage
+from campaign.stage import Stage
 
 PROGRAM = (sys.executable, "-I", "-S", str(Path(__file__).resolve().with_name("program.py")))
 MAX_WAIT = 120
@@ -20,41 +23,31 @@ PATIENCE = 45  # for anything that should take a moment
 
 
 class Client:
-    def __init__(self, stage: Stage, visit: Visit, lease: int, port: int) -> None:
-        self.visit = visit
+    def __init__(self, visit: Visit, process: Process) -> None:
+        self.visit, self._process = visit, process
         self.arrived = threading.Event()  # it waits, holds or has gone
         self._served = threading.Event()  # it holds or has gone
         self.gone = threading.Event()
-        self._guard = 0
-        command = ["try-lock"] if visit.probe else ["lock", "-w", str(MAX_WAIT)]
-        command += [*visit.flag.split(), *visit.ids, "-e", str(lease), "-o", str(visit.client)]
-        command += ["--", *PROGRAM, str(stage.folder), str(visit.client), visit.manner]
-        visit.launched = time.monotonic()
-        self._process = subprocess.Popen(
-            [*MUTEX, *command],
-            env=stage.env(visit.route, port, visit.skew),
-            cwd=stage.folder,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-        )
+        self.lock_id = self.token = self._guard = ""  # once it holds
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
         visit = self.visit
-        assert self._process.stdout
-        with self._process.stdout as lines:
-            for line in lines:
-                visit.output += f"{time.monotonic():.3f} {line}"
-                if "Waiting for" in line:
-                    visit.waiting = visit.waiting or time.monotonic()
-                    self.arrived.set()
-                elif line.startswith("program under "):
-                    self._guard = int(line.split()[-1])
-                    self._served.set()
-                    self.arrived.set()
+        for line in self._process.output:
+            visit.output += f"{time.monotonic():.3f} {line}"
+            if "Waiting for" in line:
+                visit.waiting = visit.waiting or time.monotonic()
+                self.arrived.set()
+            elif line == "asking\n":
+                visit.asking = time.monotonic()
+                self.arrived.set()
+            elif line.startswith("holding "):
+                _, self.lock_id, self.token, self._guard = line.split()
+                self._served.set()
+                self.arrived.set()
+            elif line.startswith("done "):
+                visit.code = int(line.split()[1])
+                break
         visit.ended = time.monotonic()
         for event in (self.gone, self._served, self.arrived):
             event.set()
@@ -65,26 +58,101 @@ class Client:
         return not self._served.is_set()
 
     def holds(self) -> bool:
-        """Whether its program runs, once its wait is over."""
+        """Whether it is at work, once its wait is over."""
         return self._served.wait(MAX_WAIT + PATIENCE) and not self.gone.is_set()
 
     def signal(self, number: int) -> None:
-        self._process.send_signal(number)
+        self._process.signal(number, whole_group=self.visit.is_block)
 
     def kill_guard(self) -> None:
+        assert not self.visit.is_block
         with contextlib.suppress(ProcessLookupError):
             if self.holds():
-                os.kill(self._guard, signal.SIGKILL)
+                os.kill(int(self._guard), signal.SIGKILL)
 
     def dismiss(self) -> None:
-        """Lets the program end."""
-        assert self._process.stdin
-        self._process.stdin.close()
+        """Lets its work end."""
+        self._process.input.close()
 
-    def close(self, patience: float = MAX_WAIT + PATIENCE) -> None:
+    def close(self) -> None:
         self.dismiss()
-        if not self.gone.wait(patience):
-            self._process.kill()
-        self.visit.code = self._process.wait(PATIENCE)
+        if not self.gone.wait(MAX_WAIT + PATIENCE):
+            self.signal(signal.SIGKILL)
         if not self.gone.wait(PATIENCE):
             raise RuntimeError(f"client {self.visit.client} left a process:\n{self.visit.output}")
+        self._part_with_process()
+
+    def _part_with_process(self) -> None:
+        self._process.input.close()
+        self._process.output.close()
+        code = self._process.wait()
+        self.visit.code = code if self.visit.code is None else self.visit.code
+
+
+class Worker(NamedTuple):
+    """A process that runs blocks."""
+
+    process: Process
+    skew: int
+
+
+class Block(Client):
+    def __init__(self, visit: Visit, worker: Worker, idle: list[Worker] | None) -> None:
+        """Afterwards the worker joins those that are `idle`, or ends."""
+        self._worker, self._idle = worker, idle
+        self._dismissal = threading.Lock()
+        self._dismissed = False
+        super().__init__(visit, worker.process)
+
+    def dismiss(self) -> None:
+        with self._dismissal, contextlib.suppress(BrokenPipeError):
+            if not self._dismissed:
+                self._dismissed = True
+                self._process.input.write(b"\n")
+
+    def _part_with_process(self) -> None:
+        if self._idle is None or self.visit.code is None:
+            super()._part_with_process()
+        else:
+            self._idle.append(self._worker)
+
+
+class Launcher:
+    """Starts clients, and keeps the workers between their blocks."""
+
+    def __init__(self, stage: Stage, lease: int) -> None:
+        self._stage, self._lease = stage, lease
+        self._idle: dict[tuple[object, ...], list[Worker]] = defaultdict(list)
+
+    def launch(self, visit: Visit, ports: tuple[int, ...] | None) -> Client:
+        """Only a victim has `ports`: those of its own link."""
+        env = self._stage.env(visit.route, visit.group, ports or ())
+        visit.launched = time.monotonic()
+        if visit.is_block:
+            store = visit.group if visit.route == "sqlite" else visit.route
+            return self._block(visit, env, self._idle[store, visit.old] if ports is None else None)
+        args = ["try-lock"] if visit.tries else ["lock", "-w", str(MAX_WAIT)]
+        args += [*visit.flag.split(), *visit.ids, "-e", str(self._lease), "-o", visit.owner]
+        args += ["--shared"] * visit.shared
+        args += ["--", *PROGRAM, str(self._stage.folder), str(visit.client), visit.manner]
+        return Client(visit, self._stage.spawn(args, env, visit.old, visit.skew))
+
+    def _block(self, visit: Visit, env: dict[str, str], idle: list[Worker] | None) -> Block:
+        try:
+            worker = (idle or []).pop()
+        except IndexError:
+            worker = Worker(self._stage.spawn(BLOCKS, env, visit.old, visit.skew), visit.skew)
+        visit.skew = worker.skew
+        options: dict[str, object] = {"shared": True} if visit.shared else {}
+        options[visit.flag.strip("-") or "id"] = visit.ids if visit.flag else visit.ids[0]
+        options.update(owner=visit.owner, expiration=self._lease, max_wait=MAX_WAIT)
+        order = json.dumps([str(visit.client), visit.manner, options])
+        worker.process.input.write(f"{order}\n".encode())
+        return Block(visit, worker, idle)
+
+    def close(self) -> None:
+        for workers in self._idle.values():
+            for process, _ in workers:
+                process.input.close()
+                process.output.close()
+                process.wait()

@@ -12,41 +12,53 @@ from functools import partial
 from itertools import count, cycle
 from random import Random
 
-from campaign.client import Client
-from campaign.faults import KINDS, Scene
+from campaign.client import Client, Launcher
+from campaign.faults import KINDS
+from campaign.link import Link, linked
 from campaign.plan import LOCKS, Job
-from campaign.records import Fault, Visit
-from campaign.stage import ROUTES, Stage
-from support.proxy import Proxy
+from campaign.records import HOTFIX, Fault, Freeze, Visit
+from campaign.scene import Scene
+from campaign.stage import STORE_OF, STORES, Stage
 
-CLIENTS = 6  # at a time, in each group
 TRIES = 50  # for a fault to land, or for a client to find its service up
 IN_FLIGHT = 0.5  # seconds for a renewal that was sent before the last fault to land
 
 
+def _ids(locks: Sequence[str], group: int) -> tuple[str, ...]:
+    return tuple(f"{lock}-{group}" for lock in locks)
+
+
 class Driver:
-    def __init__(self, stage: Stage, groups: int, lease: int) -> None:
-        self._stage, self._groups, self._lease = stage, groups, lease
+    def __init__(self, stage: Stage, stores: Sequence[str], lease: int) -> None:
+        """`stores` has the store of each group."""
+        self._stage, self._stores, self._lease = stage, stores, lease
+        self._launcher = Launcher(stage, lease)
         self.visits: list[Visit] = []
         self.faults: list[Fault] = []
+        self.freezes: list[Freeze] = []
         self._numbers = count(1)
         self._clients: set[Client] = set()
+        self._group_turns = [threading.Lock() for _ in stores]
         self._mutex = threading.Lock()
         self._aborted = False
 
+    def close(self) -> None:
+        self._launcher.close()
+
     @contextlib.contextmanager
-    def _client(self, job: Job, group: int, port: int = 0, probe: bool = False) -> Iterator[Client]:
-        ids = tuple(f"{lock}{group}" for lock in job.locks)
-        port = port or self._stage.ports[job.route]
+    def _client(
+        self, job: Job, group: int, link: Link | None = None, tries: bool = False
+    ) -> Iterator[Client]:
+        number = next(self._numbers)
+        details = (job.flag, job.manner, job.shared, job.old, HOTFIX if job.hotfix else str(number))
+        visit = Visit(number, group, job.route, _ids(job.locks, group), *details, job.skew, tries)
+        client = self._launcher.launch(visit, link.ports if link else None)
         with self._mutex:
-            if self._aborted:
-                raise RuntimeError("the campaign was aborted")
-            details = (job.flag, job.manner, probe, job.skew)
-            visit = Visit(next(self._numbers), group, job.route, ids, *details)
-            client = Client(self._stage, visit, self._lease, port)
             self.visits.append(visit)
             self._clients.add(client)
         try:
+            if self._aborted:
+                raise RuntimeError("the campaign was aborted")
             yield client
         except BaseException:
             client.signal(signal.SIGKILL)
@@ -70,7 +82,7 @@ class Driver:
                 raise
 
     def _visit(self, job: Job, group: int) -> bool:
-        """Says whether the program ran."""
+        """Says whether it got to work."""
         with self._client(job, group) as client:
             held = client.holds()
             time.sleep(job.seed / 20 if held else 0.5)
@@ -80,18 +92,41 @@ class Driver:
                 deadline = time.monotonic() + self._lease
                 for other in others:
                     other.arrived.wait(deadline - time.monotonic())
+                if job.shared and not client.visit.is_block:
+                    self._intrude(job, group)
         return held
+
+    def _intrude(self, job: Job, group: int) -> None:
+        """A writer tries the locks of this job, on the same release."""
+        with self._client(
+            Job(job.route, job.locks, job.flag, old=job.old), group, tries=True
+        ) as it:
+            it.holds()
+
+    def _turn(self, job: Job, group: int) -> contextlib.AbstractContextManager[object]:
+        """Faults of one service come one at a time, and so do those of one group."""
+        hits = KINDS[job.fault].hits
+        if hits in ("route", "store"):
+            return self._stage.disruptions[STORE_OF[job.route]]
+        return self._group_turns[group] if hits == "group" else contextlib.nullcontext()
+
+    def _note(self, job: Job, scene: Scene, began: float) -> None:
+        kind, name = KINDS[job.fault], job.fault if scene.landed else ""
+        routes = {"route": (job.route,), "store": STORES[STORE_OF[job.route]]}.get(kind.hits, ())
+        reach = (routes, kind.silences_waiters, kind.hits == "group")
+        self.faults.append(Fault(name, scene.client.visit, began, time.monotonic(), *reach))
+        self.freezes += scene.freezes
 
     def _strike(self, job: Job, group: int) -> bool:
         """Says whether the fault landed."""
         kind, dice = KINDS[job.fault], Random(job.seed)
         with contextlib.ExitStack() as stack:
-            link = stack.enter_context(Proxy(self._stage.ports[job.route]))
+            link = stack.enter_context(linked(self._stage.ports[job.route]))
             if kind.waiter:  # give it someone to wait for
                 blocking = Job(job.route, job.locks, "--all" if job.flag else "")
                 blocker = stack.enter_context(self._client(blocking, group))
                 blocker.holds()
-            client = stack.enter_context(self._client(job, group, link.port))
+            client = stack.enter_context(self._client(job, group, link))
             if kind.waiter:
                 waits = client.waits()
                 threading.Timer(dice.uniform(0, 0.1), blocker.dismiss).start()
@@ -101,24 +136,26 @@ class Driver:
                 return False
             else:  # at any point in the cycle of renewals
                 client.gone.wait(dice.uniform(0.05, self._lease * 0.4))
-            scene = Scene(self._stage, client, link, dice, self._lease)
-            with self._stage.disruption if kind.routes else contextlib.nullcontext():
+            intrude = partial(self._intrude, job, group)
+            scene = Scene(self._stage, client, link, dice, self._lease, _ids(LOCKS, group), intrude)
+            with self._turn(job, group):
                 if client.gone.is_set():
                     return False
                 began = time.monotonic()
                 kind.strike(scene)
-                reach = (kind.routes, kind.silences_waiters)
-                name = job.fault if scene.landed else ""
-                self.faults.append(Fault(name, client.visit, began, time.monotonic(), *reach))
+                self._note(job, scene, began)
             # The program stays long enough to meet its successor, if mutex lets that happen.
             if client.holds() and not kind.waiter:
-                killed = job.fault.startswith("kill-") and not kind.routes
+                killed = job.fault.startswith("kill-") and kind.hits == "victim"
                 client.gone.wait(self._lease * (1.5 if killed else 0.3))
         return scene.landed
 
-    def storm(self, jobs: list[Job], seconds: float) -> None:
+    def storm(self, jobs: list[Job], clients: int, seconds: float) -> None:
+        """With so many clients at a time in each group."""
         deadline = time.monotonic() + seconds
-        remaining = iter(jobs)
+        remaining = {
+            store: iter([job for job in jobs if STORE_OF[job.route] == store]) for store in STORES
+        }
 
         def repeat(attempt: Callable[[Job, int], bool], job: Job, group: int) -> None:
             for _ in range(TRIES):
@@ -126,37 +163,38 @@ class Driver:
                     break
 
         def work(group: int) -> None:
-            for job in remaining:
+            for job in remaining[self._stores[group]]:
                 if job.fault:
                     repeat(self._strike, job, group)
                 repeat(self._visit, job, group)  # besides the victim, which may never be served
 
-        groups = [*range(self._groups)] * CLIENTS
+        groups = [*range(len(self._stores))] * clients
         self._together([partial(work, group) for group in groups])
 
     def finale(self) -> None:
-        """Each lock's holder is killed, frozen or cut off for good; a try-lock follows."""
+        """Each lock's holder is killed, suspended or cut off for good; a try-lock follows."""
 
         def strike_and_probe(group: int, lock: str, route: str, fault: str) -> None:
-            job, link = Job(route, (lock,)), Proxy(self._stage.ports[route])
-            with link, self._client(job, group, link.port) as client:
+            job = Job(route, (lock,))
+            with linked(self._stage.ports[route]) as link, self._client(job, group, link) as client:
                 client.holds()
                 began = time.monotonic()
                 if fault == "silence-holder":
                     link.silence()
                 else:
-                    client.signal(signal.SIGKILL if fault == "kill-wrapper" else signal.SIGSTOP)
+                    client.signal(signal.SIGKILL if fault == "kill-holder" else signal.SIGSTOP)
                 self.faults.append(Fault(fault, client.visit, began, time.monotonic()))
                 time.sleep(self._lease + IN_FLIGHT)
-                with self._client(job, group, probe=True) as probe:
+                with self._client(job, group, tries=True) as probe:
+                    probe.visit.probe = True
                     probe.holds()
                 client.signal(signal.SIGKILL)
 
-        faults = cycle(("kill-wrapper", "freeze-wrapper", "silence-holder"))
-        self._together(
-            [
-                partial(strike_and_probe, group, lock, ROUTES[(group + index) % 3], next(faults))
-                for group in range(self._groups)
-                for index, lock in enumerate(LOCKS)
-            ]
-        )
+        faults, tasks = cycle(("kill-holder", "suspend-holder", "silence-holder")), []
+        for group, store in enumerate(self._stores):
+            for index, lock in enumerate(LOCKS):
+                route = STORES[store][(group // len(STORES) + index) % len(STORES[store])]
+                # One that is suspended in a transaction blocks an SQLite file for good.
+                fault = "kill-holder" if store == "sqlite" else next(faults)
+                tasks.append(partial(strike_and_probe, group, lock, route, fault))
+        self._together(tasks)

@@ -2,47 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
-import time
+import sqlite3
 from collections.abc import Callable
-from dataclasses import dataclass
-from random import Random
 from typing import NamedTuple
 
-from campaign.client import PATIENCE, Client
-from campaign.stage import ROUTES, Stage
-from support.proxy import Proxy
+from campaign import by_hand
+from campaign.client import PATIENCE
+from campaign.scene import Scene
+from campaign.stage import ROUTES, STORES
 
-# What marks a write: in SQL, and in a request to the server.
-WRITES = {
-    "take": (b"nextval(", b'"take"'),
-    "renew": (b"SET expires_at", b'"extend"'),
-    "release": (b"DELETE FROM releasetools_mutex l", b'"drop"'),
-}
-
-
-@dataclass
-class Scene:
-    stage: Stage
-    client: Client
-    link: Proxy  # the victim's own
-    dice: Random
-    lease: int
-    landed: bool = True
-
-    def outage(self) -> None:
-        """Lasts less than a holder must survive, or about as long as its lease, or longer."""
-        time.sleep(self.lease * self.dice.choice((0.2, 0.6, 0.9, 1.3)) * self.dice.uniform(0.8, 1))
-
-    def lose_reply(self, write: str) -> None:
-        self.link.lose_reply(WRITES[write][self.client.visit.route == "server"])
-
-    def await_loss(self, link: Proxy, already: int = 0) -> None:
-        deadline = time.monotonic() + PATIENCE
-        while link.lost == already and time.monotonic() < deadline:
-            if self.client.gone.wait(0.02):
-                break
-        self.landed = link.lost > already
+POSTGRES, PAIR = STORES["postgres"], STORES["pair"]
+NETWORK = (*POSTGRES, *PAIR)
+READABLE = (*POSTGRES, "two-hosts")  # where a relay can tell one request from another
 
 
 def kill(scene: Scene) -> None:
@@ -63,7 +36,7 @@ def kill_with_guard(scene: Scene) -> None:
     kill(scene)
 
 
-def freeze(scene: Scene) -> None:
+def suspend(scene: Scene) -> None:
     scene.client.signal(signal.SIGSTOP)
     scene.outage()
     scene.client.signal(signal.SIGCONT)
@@ -104,10 +77,11 @@ def crash_postgres(scene: Scene) -> None:
 
 
 def restart_server(scene: Scene, number: int = signal.SIGTERM) -> None:
-    scene.stage.stop_server(number)
+    server = scene.stage.servers[scene.client.visit.route]
+    server.stop(number)
     if scene.dice.random() < 0.25:
         scene.outage()
-    scene.stage.start_server()
+    server.start()
 
 
 def kill_server(scene: Scene) -> None:
@@ -127,32 +101,78 @@ def lose_servers_reply(scene: Scene) -> None:
     scene.await_loss(scene.stage.upstream, already)
 
 
+def fail_over(scene: Scene) -> None:
+    scene.stage.pair.fail_over()
+
+
+def stop_standby(scene: Scene) -> None:
+    scene.stage.pair.stop_standby()
+    scene.outage()
+    scene.stage.pair.start_standby()
+
+
+def fail_over_behind(scene: Scene) -> None:
+    """The standby that is promoted has missed the last commits, the victim's release among them."""
+    scene.stage.pair.stop_standby()
+    scene.client.dismiss()
+    scene.outage()
+    scene.stage.pair.fail_over()
+
+
+def block_file(scene: Scene) -> None:
+    """As a backup or an sqlite3 shell might."""
+    path = scene.stage.sqlite_file(scene.client.visit.group)
+    with contextlib.closing(sqlite3.connect(path, PATIENCE, isolation_level=None)) as db:
+        db.execute("BEGIN EXCLUSIVE")
+        scene.outage()
+
+
 class Kind(NamedTuple):
     strike: Callable[[Scene], None]
     weight: int  # those that stall everyone, or a queue for 15 s, are rarer
+    victims: tuple[str, ...] = ROUTES  # the routes that the victim may be on
     waiter: bool = False  # the victim is struck while it waits
-    routes: tuple[str, ...] = ()
+    hits: str = "victim"  # or all in its group, on its route, or on its store
     silences_waiters: bool = False
+    needs_program: bool = False
+    needs_new: bool = False
+
+
+def _of_waiter(strike: Callable[[Scene], None], weight: int, victims: tuple[str, ...]) -> Kind:
+    """Only a wrapped program's mutex says when it waits."""
+    silences = strike in (kill, terminate, silence)
+    return Kind(strike, weight, victims, True, silences_waiters=silences, needs_program=True)
 
 
 KINDS = {
-    "kill-wrapper": Kind(kill, 4),
-    "kill-guard": Kind(kill_guard, 3),
-    "kill-wrapper-and-guard": Kind(kill_with_guard, 2),
-    "terminate-wrapper": Kind(terminate, 3),
-    "freeze-wrapper": Kind(freeze, 4),
-    "silence-holder": Kind(silence, 4),
-    "lose-renewal-reply": Kind(lose_renewal, 3),
-    "lose-release-reply": Kind(lose_release, 4),
-    "lose-grant-reply": Kind(lose_grant, 5, waiter=True),
-    "kill-waiter": Kind(kill, 2, waiter=True, silences_waiters=True),
-    "terminate-waiter": Kind(terminate, 3, waiter=True, silences_waiters=True),
-    "freeze-waiter": Kind(freeze, 2, waiter=True),
-    "silence-waiter": Kind(silence, 1, waiter=True, silences_waiters=True),
-    "restart-postgres": Kind(restart_postgres, 1, routes=ROUTES),
-    "crash-postgres": Kind(crash_postgres, 2, routes=ROUTES),
-    "restart-server": Kind(restart_server, 1, routes=("server",)),
-    "kill-server": Kind(kill_server, 2, routes=("server",)),
-    "silence-server": Kind(silence_server, 1, routes=("server",), silences_waiters=True),
-    "lose-servers-reply": Kind(lose_servers_reply, 3, routes=("server",)),
+    "kill-holder": Kind(kill, 16),
+    "kill-guard": Kind(kill_guard, 10, needs_program=True),
+    "kill-wrapper-and-guard": Kind(kill_with_guard, 6, needs_program=True),
+    "terminate-holder": Kind(terminate, 10),
+    "suspend-holder": Kind(suspend, 16),
+    "silence-holder": Kind(silence, 14, NETWORK),
+    "lose-renewal-reply": Kind(lose_renewal, 10, READABLE),
+    "lose-release-reply": Kind(lose_release, 14, READABLE),
+    "lose-grant-reply": _of_waiter(lose_grant, 14, READABLE),
+    "kill-waiter": _of_waiter(kill, 3, ROUTES),
+    "terminate-waiter": _of_waiter(terminate, 4, ROUTES),
+    "suspend-waiter": _of_waiter(suspend, 6, ROUTES),
+    "silence-waiter": _of_waiter(silence, 2, NETWORK),
+    "break": Kind(by_hand.break_lock, 20),
+    "break-suspended": Kind(by_hand.break_suspended, 6, NETWORK),
+    # An unlock stops only a program of today's release. Other work is documented to overlap.
+    "unlock": Kind(by_hand.unlock, 12, needs_program=True, needs_new=True),
+    "unlock-killed": Kind(by_hand.unlock_killed, 4, needs_program=True, needs_new=True),
+    "freeze": Kind(by_hand.freeze_ids, 12, hits="group"),
+    "restart-postgres": Kind(restart_postgres, 1, POSTGRES, hits="store"),
+    "crash-postgres": Kind(crash_postgres, 2, POSTGRES, hits="store"),
+    "restart-server": Kind(restart_server, 2, ("server", "tls-server"), hits="route"),
+    "kill-server": Kind(kill_server, 3, ("server", "tls-server"), hits="route"),
+    "silence-server": Kind(silence_server, 1, ("server",), hits="route", silences_waiters=True),
+    "lose-servers-reply": Kind(lose_servers_reply, 3, ("server",), hits="route"),
+    # A failover can bring back a waiter that had left.
+    "fail-over": Kind(fail_over, 2, PAIR, hits="store", silences_waiters=True),
+    "fail-over-behind": Kind(fail_over_behind, 2, PAIR, hits="store", silences_waiters=True),
+    "stop-standby": Kind(stop_standby, 1, PAIR, hits="store"),
+    "block-sqlite-file": Kind(block_file, 4, ("sqlite",), hits="group"),
 }

@@ -2,49 +2,89 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import chain, cycle
 from random import Random
 from typing import NamedTuple
 
 from campaign.faults import KINDS
-from campaign.stage import ROUTES
+from campaign.stage import OLD_ROUTES, STORES
 
 LOCKS = "abc"  # in each group
 MANNERS = ("obedient", "stubborn", "stubborn-child", "hopping-child", "detached-child")
+BLOCKS = {"block": 48, "forking-block": 1, "forked-block": 1}  # with their weights
+READERS, HOTFIXES = 0.3, 0.15  # shares, of the requests that can be such
+
+
+class Mix(NamedTuple):
+    stores: Sequence[str]  # of each group
+    programs: float  # the share of wrapped programs; the rest are Python blocks
+    old: float  # the share of release 1.0.0, on the routes that it can take
 
 
 class Job(NamedTuple):
     route: str
     locks: tuple[str, ...]
     flag: str = ""
-    manner: str = "stubborn"  # see program.py
+    manner: str = "stubborn"  # see program.py and blocks.py
+    shared: bool = False
+    old: bool = False
+    hotfix: bool = False
     skew: int = 0
     gathers: bool = False  # holds on until those who are starting up have joined the queue
     fault: str = ""
     seed: float = 0
 
 
-def _job(dice: Random, fault: str) -> Job:
+def _manner(dice: Random, mix: Mix, fault: str, may_fork: bool) -> str:
+    share = mix.programs if not fault else 1 if KINDS[fault].needs_program else 0.7
+    if dice.random() >= share:
+        weights = None if fault else list(BLOCKS.values())
+        return dice.choices(list(BLOCKS), weights)[0] if may_fork else "block"
+    # Once the guard is dead, nothing can trace a child that has left both its group and its parent.
+    return dice.choice(MANNERS[:-1] if "guard" in fault else MANNERS if fault else MANNERS[:3])
+
+
+def _routes(stores: Sequence[str], fault: str) -> list[list[str]]:
+    """For each group that has any, the routes on which this fault can strike."""
+    usable = (
+        [route for route in STORES[store] if not fault or route in KINDS[fault].victims]
+        for store in stores
+    )
+    return list(filter(None, usable))
+
+
+def _job(dice: Random, mix: Mix, fault: str) -> Job:
+    route = dice.choice(dice.choice(_routes(mix.stores, fault)))
     flag = dice.choice(("", "", "", "--any", "--all"))
     locks = dice.sample(LOCKS, dice.choice((2, 2, 3))) if flag else dice.choices(LOCKS, (4, 2, 1))
-    # Once the guard is dead, nothing can trace a child that has left both its group and its parent.
-    manners = MANNERS[:-1] if "guard" in fault else MANNERS if fault else MANNERS[:3]
+    may_be_old = route in OLD_ROUTES and not (fault and KINDS[fault].needs_new)
+    old = may_be_old and dice.random() < mix.old
+    skew = dice.choice((0, 0, 0, dice.choice((5, 3600, 400 * 86400))))
     return Job(
-        dice.choice((fault and KINDS[fault].routes) or ROUTES),
+        route,
         tuple(locks),
         flag,
-        dice.choice(manners),
-        dice.choice((0, 0, 0, dice.choice((5, 3600, 400 * 86400)))),
+        # On SQLite, release 1.0.0 is known to lose locks when a block forks.
+        _manner(dice, mix, fault, may_fork=not (old and route == "sqlite")),
+        not old and flag != "--any" and dice.random() < READERS,
+        old,
+        dice.random() < HOTFIXES,
+        0 if route == "sqlite" else skew,  # there the client's clock is the store's
         dice.random() < 0.5,
         fault,
         dice.random(),
     )
 
 
-def jobs(seed: int, acquisitions: int, faults: int) -> list[Job]:
+def possible_faults(stores: Sequence[str]) -> list[str]:
+    return [name for name in KINDS if _routes(stores, name)]
+
+
+def jobs(seed: int, mix: Mix, acquisitions: int, faults: int, kinds: Sequence[str]) -> list[Job]:
     """Every kind of fault comes once before any comes twice."""
     dice = Random(seed)
-    deck = [name for name, kind in KINDS.items() for _ in range(kind.weight)]
-    kinds = chain(dice.sample(list(KINDS), len(KINDS)), cycle(dice.sample(deck, len(deck))))
+    deck = [name for name in kinds for _ in range(KINDS[name].weight)]
+    order = chain(dice.sample(kinds, len(kinds)), cycle(dice.sample(deck, len(deck))))
     faulty = set(dice.sample(range(acquisitions), faults))
-    return [_job(dice, next(kinds) if index in faulty else "") for index in range(acquisitions)]
+    return [_job(dice, mix, next(order) if at in faulty else "") for at in range(acquisitions)]

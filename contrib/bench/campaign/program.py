@@ -1,8 +1,6 @@
 """The wrapped program: `python -I -S program.py FOLDER CLIENT MANNER`. Runs until stdin closes.
 
-It and its descendants share a flock on one file for each of its locks. The kernel keeps that until
-the last of them has died, so the next program notices any overlap, however brief, even with one
-that is killed without a last word. -I keeps the skewed clocks out.
+-I keeps the skewed clocks out.
 """
 
 import fcntl
@@ -12,22 +10,11 @@ import signal
 import sys
 import time
 
+sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+
+from campaign.seats import neighbours, occupy, record
+
 folder, client, manner = sys.argv[1:]
-journal = os.open(f"{folder}/journal", os.O_WRONLY | os.O_APPEND)
-
-
-def record(event: str, *details: str) -> None:
-    os.write(journal, f"{client} {time.monotonic()} {event} {' '.join(details)}\n".encode())
-
-
-def occupy(lock_id: str) -> int:
-    seat = os.open(f"{folder}/{lock_id}.seat", os.O_RDWR | os.O_CREAT)
-    try:
-        fcntl.flock(seat, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        os.write(seat, f"{client:20}".encode())
-    except BlockingIOError:
-        record("met", lock_id, os.read(seat, 20).decode())
-    return seat
 
 
 def work() -> None:
@@ -35,14 +22,16 @@ def work() -> None:
     while not select.select([0], [], [], 0.01 if manner == "hopping-child" else None)[0]:
         if os.fork():
             os._exit(0)
-    record("ended")
+    record(folder, client, time.monotonic(), "ended")
 
 
 def main() -> None:
-    ids = os.environ["MUTEX_LOCK_ID"].split("\n")
-    seats = [occupy(lock_id) for lock_id in ids]
-    record("began", os.environ["MUTEX_FENCING_TOKEN"], *ids)
-    announcement = f"program under {os.getppid()}\n".encode()
+    ids, token = os.environ["MUTEX_LOCK_ID"].split("\n"), os.environ["MUTEX_FENCING_TOKEN"]
+    seat = occupy(folder, client, ids)
+    record(folder, client, time.monotonic(), "began", token, *ids)
+    for meeting in neighbours(folder, client, ids):
+        record(folder, client, time.monotonic(), "met", *meeting)
+    announcement = f"holding {ids[0]} {token} {os.getppid()}\n".encode()
     if manner != "obedient":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if manner.endswith("child"):
@@ -59,8 +48,7 @@ def main() -> None:
     else:
         os.write(1, announcement)
         work()
-    for seat in seats:
-        fcntl.flock(seat, fcntl.LOCK_UN)
+    fcntl.flock(seat, fcntl.LOCK_UN)
     os._exit(0)
 
 

@@ -3,36 +3,51 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+HOTFIX = "hotfix"  # the owner whom every freeze allows
 
 
 @dataclass
 class Run:
-    """A wrapped program, in its own words."""
+    """A wrapped program or a Python block, in its own words."""
 
     began: float = 0
     ended: float | None = None  # None: it was killed
     token: int = 0
     ids: tuple[str, ...] = ()
-    met: list[tuple[str, str]] = field(default_factory=list)  # (lock, client that was still there)
+    met: list[tuple[str, int]] = field(default_factory=list)  # (lock, client that was still there)
+    sure: float = 0  # a block's latest instant at which `lost` was false
 
 
 @dataclass
 class Visit:
-    """One mutex process, as seen from outside."""
+    """One request, as seen from outside."""
 
     client: int
     group: int  # no request names the locks of two groups
     route: str
     ids: tuple[str, ...]
     flag: str = ""  # --any, --all or none
-    manner: str = ""  # of its program
-    probe: bool = False  # a try-lock, one lease after the last fault
+    manner: str = ""  # of its program or block
+    shared: bool = False
+    old: bool = False  # it is made by release 1.0.0
+    owner: str = ""
     skew: int = 0
+    tries: bool = False  # a try-lock
+    probe: bool = False  # which comes one lease after the last fault
     launched: float = 0
+    asking: float | None = None  # when a block was about to ask; it never says that it waits
     waiting: float | None = None  # when it had said that it waits; it joined the queue earlier
+    evicted: float | None = None  # when a `break` or an `unlock` of its lock had succeeded
+    lingered: bool = False  # its program was alive after that
     ended: float = 0  # when it and all its descendants had gone
     code: int | None = None
     output: str = ""
+
+    @property
+    def is_block(self) -> bool:
+        return self.manner.endswith("block")
 
 
 @dataclass
@@ -43,17 +58,26 @@ class Fault:
     ended: float
     routes: tuple[str, ...] = ()  # everyone on these is hit, besides the victim
     silences_waiters: bool = False
+    hits_group: bool = False  # everyone in the victim's group is hit
+
+
+class Freeze(NamedTuple):
+    ids: tuple[str, ...]  # those that its pattern matches
+    token: int  # of an acquisition elsewhere in the store, made after `freeze` had returned
+    until: float  # it cannot have ended before this
 
 
 def read_journal(text: str) -> dict[int, Run]:
-    """The programs' records, by client."""
+    """The records of the programs and blocks, by client."""
     runs: dict[int, Run] = {}
     for client, instant, event, *details in map(str.split, text.splitlines()):
         run = runs.setdefault(int(client), Run())
         if event == "began":
             run.began, run.token, run.ids = float(instant), int(details[0]), tuple(details[1:])
         elif event == "met":
-            run.met.append((details[0], "".join(details[1:])))
+            run.met.append((details[0], int(details[1])))
+        elif event == "sure":
+            run.sure = float(instant)
         else:
             run.ended = float(instant)
     return runs

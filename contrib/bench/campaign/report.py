@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from campaign.checker import Checker, Violation
-from campaign.faults import KINDS
+from campaign.records import Visit
 
 SHOWN = 3  # violations of each promise
 
@@ -20,12 +20,22 @@ def summary(checker: Checker) -> Iterator[str]:
     landed = [fault.kind for fault in checker.faults if fault.kind]
     killed = sum(run.ended is None for run in checker.runs.values())
     yield f"acquisitions: {len(served)} ({_tally(visit.route for visit in served)})"
+    yield f"  work: {_tally(visit.manner if visit.is_block else 'program' for visit in served)}"
     yield f"  requests: {_tally(visit.flag or 'plain' for visit in served)}"
+    yield f"  by readers: {sum(visit.shared for visit in served)}"
+    yield f"  by release 1.0.0: {sum(visit.old for visit in served)}"
     yield f"  with skewed clocks: {sum(bool(visit.skew) for visit in served)}"
-    yield f"  programs stopped by a signal: {killed}"
+    yield f"  stopped by a signal: {killed}"
     yield f"faults: {len(landed)} ({_tally(landed)})"
     yield f"pairs of waiters compared: {checker.pairs}"
+    yield f"pairs of readers seen together: {checker.readers_together}"
+    yield f"acquisitions that a freeze allowed: {checker.hotfixes}"
     yield f"longest wait for locks that nobody was using: {checker.longest_idle:.2f} s"
+
+
+def _description(visit: Visit) -> str:
+    request = " ".join((*visit.flag.split(), *visit.ids, *["--shared"] * visit.shared))
+    return ", ".join((request, visit.route, visit.manner, *["release 1.0.0"] * visit.old))
 
 
 def evidence(checker: Checker, violations: list[Violation]) -> Iterator[str]:
@@ -36,8 +46,7 @@ def evidence(checker: Checker, violations: list[Violation]) -> Iterator[str]:
             continue
         yield f"\nVIOLATION of {promise}: {text}"
         for visit in (visit for visit in checker.visits if visit.client in clients):
-            request = " ".join((*visit.flag.split(), *visit.ids))
-            yield f"  client {visit.client}: {request}, {visit.route}, {visit.manner}"
+            yield f"  client {visit.client}: {_description(visit)}"
             yield f"    {visit.launched:.3f} launched"
             yield from (f"    {line}" for line in visit.output.splitlines())
             yield f"    {visit.ended:.3f} gone; {checker.runs.get(visit.client, 'no program')}"
@@ -49,14 +58,16 @@ def evidence(checker: Checker, violations: list[Violation]) -> Iterator[str]:
     yield f"\nviolations: {_tally(violation.promise for violation in violations) or 'none'}"
 
 
-def shortfalls(checker: Checker, acquisitions: int, faults: int) -> Iterator[str]:
+def shortfalls(
+    checker: Checker, acquisitions: int, faults: int, kinds: Sequence[str]
+) -> Iterator[str]:
     """Why a run with no violation would prove too little."""
     landed = [fault.kind for fault in checker.faults if fault.kind]
     if len(checker.runs) < acquisitions:
         yield f"only {len(checker.runs)} acquisitions of {acquisitions}"
     if len(landed) < faults:
         yield f"only {len(landed)} faults of {faults}"
-    if faults >= len(KINDS) and (missing := set(KINDS) - set(landed)):
+    if faults >= len(kinds) and (missing := set(kinds) - set(landed)):
         yield f"these faults never landed: {', '.join(sorted(missing))}"
     if checker.pairs < acquisitions / 20:
         yield f"only {checker.pairs} pairs of waiters could be compared"

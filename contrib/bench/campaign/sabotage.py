@@ -14,6 +14,12 @@ SABOTAGES = {
     "order": ("GENERATED ALWAYS AS IDENTITY", "GENERATED ALWAYS AS IDENTITY (INCREMENT -1)"),
     # The store counts a lease in minutes.
     "recovery": ("* interval '1 second'", "* interval '1 minute'"),
+    # On SQLite, a writer takes no notice of readers.
+    "readers": ("if not (shared and lock.shared)]", "if not lock.shared]"),
+    # On SQLite, a freeze's pattern matches nothing.
+    "freeze": ("def _glob(pattern: str) -> str:", "def _glob(pattern):\n    return 'nothing'"),
+    # A break frees the lock at once.
+    "break": ("if at_once:", "if True:"),
 }
 
 

@@ -1,0 +1,58 @@
+"""What a fault has to work with."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+
+from campaign.client import PATIENCE, Client
+from campaign.link import Link
+from campaign.records import Freeze
+from campaign.stage import STORE_OF, STORES, Stage
+
+# What marks a write: in SQL, and in a request to the server.
+WRITES = {
+    "take": (b"nextval(", b'"take"'),
+    "renew": (b"SET expires_at", b'"extend"'),
+    "release": (b"DELETE FROM releasetools_mutex l", b'"drop"'),
+}
+
+
+@dataclass
+class Scene:
+    stage: Stage
+    client: Client
+    link: Link  # the victim's own
+    dice: Random
+    lease: int
+    group_ids: tuple[str, ...]
+    intrude: Callable[[], object]  # has a newcomer try the victim's locks
+    landed: bool = True
+    freezes: list[Freeze] = field(default_factory=list)
+
+    def outage(self) -> None:
+        """Lasts less than a holder must survive, or about as long as its lease, or longer."""
+        time.sleep(self.lease * self.dice.choice((0.2, 0.6, 0.9, 1.3)) * self.dice.uniform(0.8, 1))
+
+    def lose_reply(self, write: str) -> None:
+        self.link.lose_reply(WRITES[write][self.client.visit.route == "server"])
+
+    def await_loss(self, link: Link, already: int = 0) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while link.lost == already and time.monotonic() < deadline:
+            if self.client.gone.wait(0.02):
+                break
+        self.landed = link.lost > already
+
+    def by_hand(self, *args: str) -> str | None:
+        """Runs a command on any route to the victim's store. Returns its output if it succeeded."""
+        visit = self.client.visit
+        route = self.dice.choice(STORES[STORE_OF[visit.route]])
+        process = self.stage.spawn(list(args), self.stage.env(route, visit.group))
+        with process.input, process.output:
+            output = process.output.read()
+        code = process.wait()
+        visit.output += f"{time.monotonic():.3f} {' '.join(args)} ({route}): {code}\n{output}"
+        return None if code else output
