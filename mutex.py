@@ -846,6 +846,30 @@ def _build_watch(options: _Options) -> _Order:
     return _Order(request, None, max_wait, options.get("poll_interval", _parse_poll, _DEFAULT_POLL))
 
 
+def _history_query(options: _Options, limit: int, since: int) -> _Query:
+    """An operand with a * in it is a pattern."""
+    operand = options.get("id", lambda value, _: _check_id(value), "") or None
+    lock_id, pattern = (None, operand) if "*" in (operand or "") else (operand, None)
+    limit = options.count("limit", 1, 1_000_000) or limit
+    return _Query(lock_id, limit, pattern, options.get("since", _parse_span, since))
+
+
+def _stats_query(options: _Options) -> _Query:
+    query = _history_query(options, 0, 7 * 86400)
+    return query._replace(id=None, pattern=query.id or query.pattern)
+
+
+def _own_request(options: _Options) -> tuple[_Request, int | None]:
+    """For unlock and renew."""
+    request, token = options.request(), options.count("token", 1)
+    if request.need < len(request.ids) and not (request.owner or token):
+        any_, slots, owner, by_token = map(options.spell, ("any", "slots", "owner", "token"))
+        raise UsageError(
+            f"{any_} and {slots} need {owner} or {by_token} here, to tell which is yours"
+        )
+    return request._replace(lease=options.lease(_DEFAULT_RENEWAL)), token
+
+
 # ==================================================================================================
 # Rules
 # ==================================================================================================
@@ -1578,6 +1602,10 @@ class _Store:
     def pause_far(self, request: _Request, seconds: float) -> bool:
         """Sleeps far from the front, as cheaply as may be. True if it kept the place meanwhile."""
         self.pause(request, seconds)
+        return False
+
+    def keeps_place(self, request: _Request) -> bool:
+        """Whether pause_far is a heartbeat too, for however long it lasts."""
         return False
 
     def keep_places(self, attempts: tuple[str, ...]) -> list[str]:
@@ -4813,9 +4841,9 @@ class _Locks:
         over = _Renewal(0, False if request.renewing else None, ends=request.attempt, until=hold)
         own, own_loss = self._end_work(own, over, until)
         inherited, outer_loss = self._end_work(inherited, _Renewal(ends=request.attempt), until)
-        loss = (
-            loss or outer_loss or (None if own_loss and own_loss.cause == _OUTLIVED else own_loss)
-        )
+        if own_loss and own_loss.cause == _OUTLIVED:  # that was our own doing
+            own_loss = None
+        loss = loss or outer_loss or own_loss
         return own + inherited, loss and self.explain(loss)
 
     def _end_work(
@@ -4832,9 +4860,9 @@ class _Locks:
         loss = None if served else _first_loss(state, locks)
         return tuple(lock for lock in standing if not lock.ending), loss
 
-    def verify(self, locks: tuple[_Lock, ...], renewal: _Renewal | None = None) -> _Loss | None:
+    def verify(self, locks: tuple[_Lock, ...]) -> _Loss | None:
         """Whether these acquisitions still stand. It asks by a write, since a read may lag."""
-        state, _ = self.persist(lambda: self.store.extend(locks, renewal or _Renewal()))
+        state, _ = self.persist(lambda: self.store.extend(locks, _Renewal()))
         loss = _first_loss(state, locks)
         return loss and self.explain(loss)
 
@@ -5287,7 +5315,11 @@ class _Wait:
         """Says whether the store has kept the place, so that no look is needed."""
         request, state = self._claim.request, self._claim.state
         gap = min(_next_look(state, request), self._longest_sleep())
-        if self._queue_moved:
+        if self._locks.store.keeps_place(request):
+            # It ends the pause near the front. Until then, the further back, the rarer the call.
+            longest = max(_turns(state, request) / _FRONT, _HEARTBEAT)
+            gap = max(min(longest, self._deadline - self._clock.now()), 0)
+        elif self._queue_moved:
             gap, self._queue_moved = min(gap, _turns(state, request) / _FRONT), False
         return self._in_slices(self._locks.store.pause_far, gap, 2)
 
@@ -5496,6 +5528,7 @@ _DEFAULT_PORT = 5625
 _TOKEN_VARIABLE = "MUTEX_SERVER_TOKEN"
 _MAX_REQUEST = 1 << 20
 _MAX_PAUSE = 5.0
+_MAX_FAR_PAUSE = 30.0
 _MAX_SILENCE = 15
 
 
@@ -5836,8 +5869,11 @@ class _ServerStore(_Relay):
                 return False
         return True
 
+    def keeps_place(self, request: _Request) -> bool:
+        return "crowd" in self._features and not request.frozen
+
     def pause_far(self, request: _Request, seconds: float) -> bool:
-        if "crowd" not in self._features or request.frozen:
+        if not self.keeps_place(request):
             return super().pause_far(request, seconds)
         return bool(self._call("pause_far", request, seconds))
 
@@ -7946,41 +7982,42 @@ class _Parked(NamedTuple):
 
 class _Sleepers:
     """The clients that are in a pause. One near the front has a thread. One far from it has only
-    its socket, and shares a heartbeat with the others, which lasts only as long as it asks."""
+    its socket, and shares a heartbeat with the others, which ends as it nears the front.
+
+    There is no mutex, since thousands of threads would queue for it. Each step is one operation on
+    a dict, and whoever pops a parked client answers it. A wake-up that is missed costs one pause.
+    """
 
     def __init__(self, pool: _Pool, reply: Callable[[socket.socket, bool], None]) -> None:
         self._pool, self._reply = pool, reply
         self.limit = _MAX_WAITERS
-        self._mutex = threading.Lock()
-        self._seen: dict[str, float] = {}  # when each waiter last paused
+        self._seen: dict[str, float] = {}  # when each waiter was last known to be there
         self._wakeups: dict[str, tuple[threading.Event, float]] = {}
         self._parked: dict[str, _Parked] = {}
-        self._unkept: set[str] = set()  # parked, with the heartbeat still to be written
+        self._kept: dict[str, float] = {}  # when we last wrote its heartbeat
 
     def count(self) -> int:
         return len(self._seen)
 
     def admit(self, attempt: str) -> None:
-        with self._mutex:
-            # The last threads are kept for holders.
-            full = len(self._seen) >= self.limit or threading.active_count() > _MAX_THREADS - 1000
-            if full and attempt not in self._seen:
-                raise MutexError(
-                    f"the mutex server has {len(self._seen)} waiters, which is its limit; "
-                    "try again later, or run a second server"
-                )
-            self._seen[attempt] = _clock()
+        # The last threads are kept for holders.
+        if attempt not in self._seen and (
+            len(self._seen) >= self.limit or threading.active_count() > _MAX_THREADS - 1000
+        ):
+            raise MutexError(
+                f"the mutex server has {len(self._seen)} waiters, which is its limit; "
+                "try again later, or run a second server"
+            )
+        self._seen[attempt] = _clock()
 
     def forget(self, attempt: str) -> None:
-        with self._mutex:
-            self._seen.pop(attempt, None)
+        self._seen.pop(attempt, None)
 
     def _wakeup(self, attempt: str) -> threading.Event:
         """Made by whichever comes first: the wake-up, or the waiter's request to sleep."""
-        with self._mutex:
-            event = self._wakeups[attempt][0] if attempt in self._wakeups else threading.Event()
-            self._wakeups[attempt] = (event, _clock())
-            return event
+        event, _ = self._wakeups.setdefault(attempt, (threading.Event(), _clock()))
+        self._wakeups[attempt] = (event, _clock())
+        return event
 
     def wake(self, attempt: str) -> None:
         self._wakeup(attempt).set()
@@ -7994,19 +8031,16 @@ class _Sleepers:
         return woken
 
     def park(self, request: _Request, connection: socket.socket, seconds: float) -> None:
-        self._unpark(request.attempt, kept=False)
-        with self._mutex:
-            self._parked[request.attempt] = _Parked(request, connection, _clock() + seconds)
-            self._unkept.add(request.attempt)
-        if self.was_woken(request.attempt, 0):
+        if request.attempt in self._parked:
+            self._unpark(request.attempt, kept=False)
+        self._parked[request.attempt] = _Parked(request, connection, _clock() + seconds)
+        if request.attempt in self._wakeups and self.was_woken(request.attempt, 0):
             self._unpark(request.attempt, kept=False)
 
     def _unpark(self, attempt: str, kept: bool) -> bool:
-        with self._mutex:
-            parked = self._parked.pop(attempt, None)
-            kept = kept and attempt not in self._unkept
-            self._unkept.discard(attempt)
-        if parked:
+        if not kept:
+            self._kept.pop(attempt, None)
+        if parked := self._parked.pop(attempt, None):
             self._reply(parked.connection, kept)
         return bool(parked)
 
@@ -8017,38 +8051,44 @@ class _Sleepers:
             _Locks(_PooledStore(self._pool), _Log()).leave(request)
 
     def _keep_places(self) -> None:
-        with self._mutex:
-            attempts = tuple(self._unkept)
+        now, parked = _clock(), self._parked.copy()
+        stale = now - _HEARTBEAT + 1
+        due = tuple(attempt for attempt in parked if self._kept.get(attempt, stale) <= stale)
         with contextlib.suppress(MutexError):  # then they are tried again, or told to look
-            far = set(self._pool.call("keep_places", [attempts]) if attempts else ())
-            with self._mutex:
-                self._unkept -= far
-            for attempt in set(attempts) - far:
+            far = self._pool.call("keep_places", [due]) if due else ()
+            self._kept.update(dict.fromkeys(far, now))
+            self._seen.update(dict.fromkeys(far, now))
+            for attempt in set(due).difference(far):
                 self._unpark(attempt, kept=False)
+        for attempt in (attempt for attempt, it in parked.items() if it.until <= now):
+            self._unpark(attempt, kept=self._kept.get(attempt, stale) > stale)
 
     def _drop_departed(self) -> None:
-        with self._mutex:  # so that no descriptor is closed, and used again, meanwhile
-            parked = {it.connection.fileno(): it.request for it in self._parked.values()}
-            descriptors = list(parked)
-            batches = (descriptors[at : at + 500] for at in range(0, len(descriptors), 500))
-            gone = [parked[descriptor] for batch in batches for descriptor in _readable(batch, 0)]
-            recent = _clock() - _WAITER_LIFE
-            self._seen = {attempt: at for attempt, at in self._seen.items() if at > recent}
-            self._wakeups = {key: it for key, it in self._wakeups.items() if it[1] > recent}
-        if gone := [request for request in gone if self._unpark(request.attempt, kept=False)]:
-            _in_background(lambda: self.leave(gone))
+        parked = {it.connection.fileno(): it for it in self._parked.copy().values()}
+        descriptors, gone = [descriptor for descriptor in parked if descriptor >= 0], []
+        for at in range(0, len(descriptors), 500):
+            with contextlib.suppress(OSError):
+                gone += [parked[it] for it in _readable(descriptors[at : at + 500], 0)]
+        # Of one that was answered meanwhile, the descriptor may be another client's by now.
+        left = [it.request for it in gone if self._parked.get(it.request.attempt) is it]
+        if left := [request for request in left if self._unpark(request.attempt, kept=False)]:
+            _in_background(lambda: self.leave(left))
+
+    def _forget_silent(self) -> None:
+        recent = _clock() - _WAITER_LIFE
+        for times in (self._seen, self._kept):
+            for attempt in [attempt for attempt, at in times.copy().items() if at < recent]:
+                times.pop(attempt, None)
+        for attempt in [key for key, it in self._wakeups.copy().items() if it[1] < recent]:
+            self._wakeups.pop(attempt, None)
 
     def tend(self) -> None:
         while True:
-            for _ in range(8):
-                time.sleep(0.2)
+            for _ in range(3):
+                time.sleep(0.5)
                 self._keep_places()
-                with self._mutex:
-                    now = _clock()
-                    due = [attempt for attempt, it in self._parked.items() if it.until <= now]
-                for attempt in due:
-                    self._unpark(attempt, kept=True)
             self._drop_departed()
+            self._forget_silent()
 
 
 def _legacy_lock(locks: _Locks, request: _Request) -> dict[str, object]:
@@ -8459,7 +8499,7 @@ class _Server:
             _Locks(store, _Log()).require(feature)
         if method == "pause_far":
             self._sleepers.admit(arguments[0].attempt)
-            self._sleepers.park(arguments[0], connection, min(arguments[1], _HEARTBEAT))
+            self._sleepers.park(arguments[0], connection, min(arguments[1], _MAX_FAR_PAUSE))
             return {}
         result: Any
         if method == "pause":
@@ -8777,30 +8817,6 @@ def _python_options(**given: Any) -> _Options:
     )
 
 
-def _history_query(options: _Options, limit: int, since: int) -> _Query:
-    """An operand with a * in it is a pattern."""
-    operand = options.get("id", lambda value, _: _check_id(value), "") or None
-    lock_id, pattern = (None, operand) if "*" in (operand or "") else (operand, None)
-    limit = options.count("limit", 1, 1_000_000) or limit
-    return _Query(lock_id, limit, pattern, options.get("since", _parse_span, since))
-
-
-def _stats_query(options: _Options) -> _Query:
-    query = _history_query(options, 0, 7 * 86400)
-    return query._replace(id=None, pattern=query.id or query.pattern)
-
-
-def _own_request(options: _Options) -> tuple[_Request, int | None]:
-    """For unlock and renew."""
-    request, token = options.request(), options.count("token", 1)
-    if request.need < len(request.ids) and not (request.owner or token):
-        any_, slots, owner, by_token = map(options.spell, ("any", "slots", "owner", "token"))
-        raise UsageError(
-            f"{any_} and {slots} need {owner} or {by_token} here, to tell which is yours"
-        )
-    return request._replace(lease=options.lease(_DEFAULT_RENEWAL)), token
-
-
 def _not_acquired(claim: _Claim, store: _Store, options: _Options) -> NotAcquired:
     error = NotAcquired(_not_acquired_text(claim, store, options.spell))
     holder = _record_json(_blocker(claim), claim.state.now)
@@ -8813,9 +8829,8 @@ class _Connections:
 
     def __init__(self, select: Callable[[_Log], _Store], keep: int) -> None:
         self._select, self._keep = select, keep
-        self._idle: dict[
-            int, list[_Locks]
-        ] = {}  # by process: a child must not speak on its parent's
+        # By process, since a child must not speak on its parent's connections.
+        self._idle: dict[int, list[_Locks]] = {}
 
     def take(self) -> _Locks:
         with contextlib.suppress(IndexError):
