@@ -1,0 +1,143 @@
+"""Random calls of a store, as clients with stale views and repeated messages would make them."""
+
+import random
+
+import mutex
+
+IDS = ("a", "b", "p/1", "p/é_2")
+OWNERS = (None, "ann", "bob", "o'neil")
+PATTERNS = ("a", "p/*", "*", "p/é_*", "p_*")
+LEASES = (1, 5, 5, 20, 20, 60, None)
+STEPS = (0, 0, 0, 1, 1, 7, 7, 250, 1000, 1000, 5000)  # in ms; whole seconds land on expiries
+
+
+class Calls:
+    """next() gives a method's name and its arguments, and saw() takes the reply."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self._ids = self.random.sample(IDS, self.random.choice([1, 2, 2, 4]))
+        self._requests, self._views, self._locks, self._past = [], {}, [], []
+        self._state = mutex._State(())
+        kinds = [self._take] * 8 + [self._queue, self._extend, self._drop] * 4
+        kinds += [self._leave, self._revoke, self._repeat] * 2
+        self._kinds = [*kinds, self._look, self._freeze, self._thaw]
+
+    def next(self, state):
+        """`state` is the whole of the store."""
+        self._state = state
+        while not (call := self.random.choice(self._kinds)()):
+            pass
+        self._past.append(call)
+        return call
+
+    def saw(self, method, arguments, reply):
+        if method in ("take", "queue"):
+            request = arguments[0].request if method == "take" else arguments[0]
+            self._views[request.attempt] = reply.state
+        if isinstance(reply, mutex._Reply):
+            self._locks += reply.changed
+
+    def _chance(self, share):
+        return self.random.random() < share
+
+    def _new_request(self):
+        choice, attempt = self.random.choice, f"attempt-{len(self._requests)}"
+        ids = tuple(self.random.sample(self._ids, min(choice([1, 1, 1, 2, 3]), len(self._ids))))
+        owner, shared = choice(OWNERS), self._chance(0.3)
+        need = len(ids) if shared else choice([1, len(ids)])
+        return mutex._Request(
+            attempt,
+            ids,
+            0 if self._chance(0.05) else need,
+            choice(LEASES),
+            owner,
+            choice(["", "why"]),
+            choice([None, "host"]),
+            choice([None, "https://ci.example/1"]),
+            reentrant=bool(owner) and not shared and self._chance(0.3),
+            renewing=self._chance(0.5),
+            shared=shared,
+            priority=choice([0, 0, 0, 1, 9]),
+            rank=None if shared else choice([None, None, None, 0, 1, 2, 10]),
+            caller=choice([mutex._Caller(), mutex._Caller("ann", 7, "make")]),
+            work=choice([None, (), *[(mutex._Work(attempt, self._chance(0.5), 1.5),)] * 3]),
+            parents=tuple(it.pin for it in self._locks[-1:] if self._chance(0.15)),
+        )
+
+    def _request(self):
+        if not self._requests or self._chance(0.3):
+            self._requests.append(self._new_request())
+            return self._requests[-1]
+        request = self.random.choice(self._requests[-6:])
+        view = self._views.get(request.attempt)
+        return request._replace(frozen=mutex._frozen_ids(view, request)) if view else request
+
+    def _some_locks(self):
+        """As they are now, or as they once were."""
+        known = self._locks[-8:] if self._chance(0.4) else self._state.locks
+        count = min(self.random.choice([1, 1, 2, 3]), len(known))
+        return tuple({it.pin: it for it in self.random.sample(known, count)}.values())
+
+    def _take(self):
+        request = self._request()
+        view = self._views.get(request.attempt) if self._chance(0.7) else None
+        plan = request.need and mutex._plan(view or mutex._State(request.ids), request)
+        if not plan:
+            return None
+        or_queue = request.rank is None and self._chance(0.7)
+        return "take", (plan._replace(or_queue=or_queue, waited=self.random.choice([0, 12])),)
+
+    def _queue(self):
+        return "queue", (self._request(),)
+
+    def _leave(self):
+        return "leave", (self._request(), self._chance(0.5))
+
+    def _look(self):
+        return "look", (self._request().ids, self._chance(0.5))
+
+    def _extend(self):
+        if not (locks := self._some_locks()):
+            return None
+        choice, lease = self.random.choice, self.random.choice(LEASES)
+        work = mutex._Work(f"work-{self.random.randrange(3)}", True, 2)
+        ends = choice([it.attempt for it in (work, *(locks[0].work or ()))])
+        renewals = [
+            mutex._Renewal(),
+            mutex._Renewal(lease),
+            mutex._Renewal(lease, choice([None, True]), starts=work),
+            mutex._Renewal(0, choice([None, False]), ends=ends),
+        ]
+        if not any(lock.shared for lock in locks):  # readers have no re-entry and no minimum hold
+            until = locks[0].created + choice([1000, 8000, 30000])
+            renewals.append(mutex._Renewal(lease, reenter=True, starts=choice([None, work])))
+            renewals.append(mutex._Renewal(0, False, ends=ends, until=until))
+        return "extend", (locks, choice(renewals))
+
+    def _by_hand(self):
+        how, reason = self.random.choice([("broken", "it's hung"), ("unlocked", "")])
+        return mutex._Ending(how, self.random.choice(["ann", "bob"]), reason)
+
+    def _revoke(self):
+        locks = self._some_locks()
+        return locks and ("revoke", (locks, self._by_hand()))
+
+    def _drop(self):
+        endings = [mutex._Ending("released")] * 3 + [mutex._Ending("expired"), self._by_hand()]
+        endings += [self._by_hand()._replace(if_idle=True), mutex._Ending("unlocked", if_idle=True)]
+        locks = self._some_locks()
+        return locks and ("drop", (locks, self.random.choice(endings)))
+
+    def _freeze(self):
+        choice = self.random.choice
+        allow = choice([(), ("ann",), ("bob", "o'neil")])
+        freeze = mutex._Freeze(f"key-{len(self._past)}", choice(PATTERNS), "it's late", "cy", allow)
+        return "freeze", (freeze, choice([1, 5, 5, 20, None]))
+
+    def _thaw(self):
+        patterns = [it.pattern for it in self._state.freezes] or PATTERNS
+        return "thaw", (self.random.choice(patterns), "di")
+
+    def _repeat(self):
+        return self._past and self.random.choice(self._past[-10:])

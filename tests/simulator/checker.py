@@ -1,0 +1,383 @@
+"""Holds a run to mutex's promises. It uses no product code, and judges by the ledger.
+
+Safety is promised to everyone. Speed and progress are promised to jobs that no fault has touched.
+"""
+
+import collections
+import math
+import zlib
+
+from simulator.ledger import Ledger
+
+UNLOCK_GRACE = 20  # seconds
+STEP_ASIDE = 8000  # ms in which a waiter learns of a freeze: its heartbeat, and a little
+THAW_LEAD = 2500  # ms before a freeze ends at which its waiters may be back in line
+BY_HAND = ("unlock", "break", "break --now")
+
+
+class Violation(AssertionError):
+    def __init__(self, promise, text):
+        super().__init__(f"{promise}: {text}")
+        self.promise = promise
+
+
+class Work:
+    def __init__(self, job, acquisitions, began):
+        self.job, self.acquisitions, self.began, self.ended = job, acquisitions, began, None
+
+
+class Checker:
+    """It raises nothing, for the product would handle that: see `violations`."""
+
+    def __init__(self, world, trace=None):
+        self._world, self._trace, self._ledger = world, trace, Ledger()
+        self.violations = []
+        self.counts = collections.Counter()
+        self.digest = 0  # of every commit, to tell one run from another
+        self._tokens = {}  # by id, the highest that anyone was given
+        self._works, self._running = {}, collections.defaultdict(list)  # by job, and by id
+        self._suspects = []  # faults, unless a command turns out to have forced the lock
+        self._last_look = None, 0  # the job of the latest commit, and its instant
+        self._on_commit = {
+            method: getattr(self, f"_{method}")
+            for method in ("take", "extend", "revoke", "drop", "queue", "leave", "freeze", "thaw")
+        }
+
+    def note(self, job, text):
+        if self._trace:
+            self._trace(f"{self._world.now:10.3f} {job.name:8} {text}")
+
+    def fail(self, promise, job, text):
+        self.note(job, f"VIOLATION of {promise}: {text}")
+        self.violations.append(Violation(promise, f"at {self._world.now:.3f}, {job.name} {text}"))
+
+    # What the store did
+
+    def committed(self, job, seen, method, arguments, reply):
+        now = self._world.instant()
+        self.digest = zlib.crc32(f"{now}{job.name}{method}".encode(), self.digest)
+        self._last_look = job, now
+        if self._trace:
+            self.note(job, describe(job, method, arguments, reply))
+        if on_commit := self._on_commit.get(method):
+            on_commit(job, now, reply, *arguments, seen=seen)
+
+    def _take(self, job, now, reply, plan, seen):
+        request = plan.request
+        for lock in reply.changed:
+            self._check_grant(job, request, lock, now)
+            if self._ledger.waiters and not plan.keeping:
+                self._check_order(job, request, lock.id, seen, now)
+        for lock in reply.changed:
+            self._ledger.grant(job, request, lock, now)
+        if plan.or_queue and not reply.changed:
+            self._queue(job, now, reply, request, seen)
+
+    def _check_grant(self, job, request, lock, now):
+        ledger = self._ledger
+        for other in ledger.predecessors(lock.id):
+            if other.ends > now and not (other.shared and request.shared):
+                self.fail("one holder", job, f"was granted {lock.id} beside {other}")
+            by_hand = other.told <= now or (other.dropper and other.dropper.verb in BY_HAND)
+            if now < other.kept_until and not by_hand:
+                self.fail("minimum hold", job, f"was granted {other} too soon")
+        if lock.token <= self._tokens.get(lock.id, 0):
+            self.fail("tokens rise", job, f"got token {lock.token} for {lock.id}")
+        self._tokens[lock.id] = lock.token
+        if ledger.freezes and ledger.is_frozen(lock.id, request.owner, now):
+            self.fail("freeze", job, f"was granted {lock.id}, which is frozen")
+        if request.rank is not None:
+            waiter = ledger.waiters.get(request.attempt)
+            if not waiter or waiter.must_leave:
+                self.fail("supersede", job, f"was granted {lock.id} despite a higher number")
+
+    def _check_order(self, job, request, lock_id, seen, now):
+        """A plan may pass a waiter on grounds that held when it was made, at `seen`."""
+        ledger = self._ledger
+        if any(ledger.wanted_until.get(each, 0) > seen for each, _ in request.parents):
+            return  # those ahead may be waiting for its parent
+        for waiter in ledger.ahead_of(request, now):
+            if lock_id not in waiter.ids or waiter.may_leave:
+                continue
+            spare = [
+                each
+                for each in waiter.ids
+                if each != lock_id
+                and (not ledger.holders(each, now) or ledger.held_since[each] >= seen)
+            ]
+            frozen = any(ledger.is_frozen(each, waiter.request.owner, seen) for each in waiter.ids)
+            if len(spare) < waiter.request.need and not frozen:
+                promise = "priority" if waiter.request.priority > request.priority else "order"
+                self.fail(promise, job, f"took {lock_id} before {waiter.job.name}")
+
+    def _extend(self, job, now, reply, locks, renewal, seen):
+        pins = {(lock.id, lock.created) for lock in locks}
+        for lock in reply.state.locks:
+            held = self._ledger.acquisitions[lock.id, lock.created]
+            if lock.expires > held.expires:
+                if held.expires <= now or (lock.id, lock.created) not in pins:
+                    self.fail("one holder", job, f"renewed {held}, which was not its to renew")
+                if held.told <= now:
+                    self.fail("break", job, f"renewed {held} after it was told to stop")
+            held.expires = lock.expires
+        for lock in reply.changed:
+            held = self._ledger.acquisitions[lock.id, lock.created]
+            held.idle &= not renewal.starts
+            held.used_by_others |= job is not held.job
+            if renewal.reenter and not (job.request.reentrant and held.owner == job.request.owner):
+                self.fail("re-entry", job, f"entered {held}")
+
+    def _revoke(self, job, now, reply, locks, ending, seen):
+        for lock in reply.state.locks:
+            self._ledger.acquisitions[lock.id, lock.created].expires = lock.expires
+        for lock in reply.changed:
+            self._ledger.acquisitions[lock.id, lock.created].told = now
+
+    def _drop(self, job, now, reply, locks, ending, seen):
+        for lock in reply.changed:
+            held = self._ledger.acquisitions[lock.id, lock.created]
+            held.dropped, held.dropper = now, job
+
+    def _queue(self, job, now, reply, request, seen):
+        waiter = self._ledger.waiters.get(request.attempt)
+        if waiter and waiter.lapses <= now and not job.process.troubled:
+            self.fail("order", job, "was silent for so long that others could pass it")
+        self._ledger.enqueue(job, request, now)
+
+    def _leave(self, job, now, reply, request, gave_up, seen):
+        self._ledger.waiters.pop(request.attempt, None)
+
+    def _freeze(self, job, now, reply, freeze, lease, seen):
+        ends = math.inf if lease is None else now + lease * 1000
+        self._ledger.change_freezes(freeze.pattern, freeze._replace(expires=ends), now)
+
+    def _thaw(self, job, now, reply, pattern, by, seen):
+        self._ledger.change_freezes(pattern, None, now)
+
+    # What waiters did
+
+    def was_refused(self, job, request):
+        """Judged only while the ledger is as the job saw it."""
+        looker, now = self._last_look
+        if looker is job and request.need and not job.process.troubled:
+            waiter = self._ledger.waiters.get(request.attempt)
+            if waiter and waiter.may_leave:
+                return
+            if len(available := self._available(request, now)) >= request.need:
+                self.fail("progress", job, f"was refused, though it could have {available}")
+
+    def _available(self, request, now):
+        """The ids that nothing at all keeps from a request."""
+        ledger, own, free = self._ledger, [], []
+        for lock_id in request.ids:
+            holders = ledger.holders(lock_id, now)
+            if not holders or (request.shared and holders[0].shared):
+                if not ledger.is_frozen(lock_id, request.owner, now):
+                    free.append(lock_id)
+            elif request.reentrant and holders[0].owner == request.owner:
+                own += [lock_id] * (holders[0].told > now and not holders[0].shared)
+        if not free:
+            return own
+        parents = (ledger.acquisitions[pin] for pin in request.parents)
+        outer = {it.id for it in parents if it.ends > now}
+        for waiter in ledger.ahead_of(request, now):
+            ids, need = waiter.request.ids, waiter.request.need
+            if waiter.must_leave or not need or len({*ids} - outer) < need:
+                continue
+            if now - ledger.freezes_changed > STEP_ASIDE and not waiter.job.process.troubled:
+                owner = waiter.request.owner
+                thawed = [it for it in ids if not ledger.is_frozen(it, owner, now + THAW_LEAD)]
+                if self._world.now - waiter.job.began > 1:  # its first look finds the freeze
+                    ids = thawed if len(thawed) >= need else ()
+            free = [each for each in free if each not in ids]
+        return own + free
+
+    def _is_frozen_out(self, request, until):
+        frozen = [self._ledger.is_frozen(each, request.owner, until) for each in request.ids]
+        return frozen.count(False) < request.need
+
+    def waits_on(self, job, request):
+        if job.process.troubled or job.order.inherit:
+            return
+        left = job.began + job.order.max_wait - self._world.now
+        if left < -1:
+            self.fail("progress", job, "waits beyond its limit")
+        looker, now = self._last_look
+        if looker is job:
+            waiter = self._ledger.waiters.get(request.attempt)
+            if waiter and waiter.must_leave:
+                self.fail("supersede", job, "waits on, despite a higher number")
+            if not request.reentrant and self._is_frozen_out(request, now + (left + 1) * 1000):
+                self.fail("freeze", job, "waits for a freeze that outlasts its wait")
+
+    def wait_ended(self, job, claim):
+        request, ledger = job.request, self._ledger
+        self.note(job, f"acquired: {claim.acquired}")
+        if claim.acquired and request.need:
+            self._check_claim(job, claim)
+        elif claim.acquired:
+            looker, now = self._last_look
+            if looker is job and any(self._was_held_all_along(it, job, now) for it in request.ids):
+                self.fail("one holder", job, "was told that a held lock is free")
+        elif not job.process.troubled:
+            self.counts["not acquired"] += 1
+            now, ends = self._world.instant(), job.began + job.order.max_wait
+            frozen = any(ledger.is_frozen(each, request.owner, now - 1000) for each in request.ids)
+            if self._world.now < ends and not frozen and job.name not in ledger.outranked:
+                self.fail("progress", job, "gave up early")
+            if any(it.job is job for each in request.ids for it in ledger.holders(each, now)):
+                self.fail("progress", job, "was not acquired, but holds a lock")
+            if job.name in ledger.waiters:
+                self.fail("progress", job, "gave up, but kept its place")
+
+    def _was_held_all_along(self, lock_id, job, now):
+        began = self._world.instant(job.began)
+        return self._ledger.holders(lock_id, now) and self._ledger.held_since[lock_id] < began
+
+    def _check_claim(self, job, claim):
+        request, ids = job.request, {lock.id for lock in claim.locks}
+        if len(ids) != request.need or not ids <= {*request.ids}:
+            self.fail("all or nothing", job, f"got {sorted(ids)}")
+        for lock in claim.locks:
+            held = self._ledger.acquisitions[lock.id, lock.created]
+            lent = job.order.inherit and (lock.id, lock.created) in request.parents
+            if held.job is job:
+                held.kept_until = job.order.min_hold and held.created + job.order.min_hold * 1000
+            elif not lent and not (request.reentrant and held.owner == request.owner):
+                self.fail("one holder", job, f"took {held} for its own")
+            if held.shared and not request.shared:
+                self.fail("one holder", job, f"writes under {held}, which is shared")
+        uses = {
+            "acquisitions": True,
+            "after waiting": claim.waited,
+            "pool": request.need < len(request.ids),
+            "all": request.need > 1,
+            "shared": request.shared,
+            "priority": request.priority,
+            "supersede": request.rank is not None,
+            "re-entry": request.reentrant and held.job is not job,
+            "nested": request.parents,
+            "inherit": claim.inherited,
+            "minimum hold": job.order.min_hold,
+        }
+        for feature, used in uses.items():
+            if used:
+                self.counts[feature] += 1
+
+    # What holders did
+
+    def work_began(self, job, token):
+        self.note(job, "work begins")
+        held = [self._ledger.acquisitions[lock.id, lock.created] for lock in job.claim.locks]
+        work = self._works[job] = Work(job, held, self._world.instant())
+        for ours in held:
+            if token < ours.token:
+                self.fail("tokens rise", job, f"runs with token {token} under {ours}")
+            self._tokens[ours.id] = max(self._tokens[ours.id], token)
+            for other, theirs in self._running[ours.id]:
+                if theirs is not ours and not (ours.shared and theirs.shared):
+                    text = f"runs under {ours} while {other.job.name} runs under {theirs}"
+                    self._suspect(text, (work, ours), (other, theirs))
+            self._running[ours.id].append((work, ours))
+
+    def work_ended(self, job):
+        self.note(job, "work ends")
+        work = self._works[job]
+        work.ended = now = self._world.instant()
+        for held in work.acquisitions:
+            self._running[held.id].remove((work, held))
+            if held.ends < now:
+                self._suspect(f"outlived {held}", (work, held))
+            if not job.process.troubled:
+                self._check_hearing(job, work, held)
+
+    def _check_hearing(self, job, work, held):
+        heard = self._world.instant(min(self._world.now, job.program.signalled_at))
+        woken = job.hears_wakeups and work.began < held.told <= held.dropped
+        late = heard - max(min(held.told, held.dropped), work.began)
+        if late > (1000 if woken and held.told < math.inf else 5000):
+            self.fail("break", job, f"heard only after {late:.0f} ms that {held} was ended")
+
+    def _suspect(self, text, *parties):
+        job = parties[0][0].job
+        self.note(job, f"suspect: {text}")
+        violation = Violation("one holder", f"at {self._world.now:.3f}, {job.name} {text}")
+        if any(held.dropper and held.dropper.verb in BY_HAND for _, held in parties):
+            self._suspects.append((violation, parties))
+        else:
+            self.violations.append(violation)
+
+    def released(self, job, loss):
+        """The job has let go, and the store has answered."""
+        self.note(job, f"released; loss: {loss and loss.fate}")
+        work, now = self._works.pop(job, None), self._world.instant()
+        self.counts["losses reported"] += bool(loss)
+        if not work:
+            return
+        held = work.acquisitions
+        if any(it.ends < work.ended for it in held) and not (loss or job.program.stopped):
+            self.fail("loss is reported", job, f"lost one of {held} and did not say so")
+        taken = any(min(it.expires, it.told) <= now or it.dropper not in (None, job) for it in held)
+        if loss and loss.fate != "unconfirmed" and not taken:
+            self.fail("loss is reported", job, f"says that it lost one of {held}, and did not")
+        if job.process.troubled:
+            return
+        touched = any(min(it.told, it.dropped) <= work.ended for it in held)
+        early = job.program.signalled_at < job.began + job.script.max_hold
+        if early and job.order.renew and not touched:
+            self.fail("lease is kept", job, "was stopped for no reason")
+        for it in held:
+            stays = it.job is not job or it.used_by_others or job.request.reentrant
+            if not stays and it.told > now and it.ends > max(now, it.kept_until + 100):
+                self.fail("progress", job, f"has let go, and {it} is still held")
+
+    # What people did
+
+    def command_ended(self, job):
+        self.counts[job.verb] += 1
+        if job.verb not in BY_HAND:
+            return
+        now, outcome = self._world.instant(), job.outcome
+        self.note(job, f"{job.verb}: {outcome.outcome}, forced {[it.id for it in outcome.forced]}")
+        for lock in outcome.locks:
+            held = self._ledger.acquisitions[lock.id, lock.created]
+            if outcome.outcome in ("broken", "unlocked") and held.ends > now:
+                self.fail("break", job, f"says that {held} is over, and it is not")
+            slow = min(held.ends, now) > self._world.instant(job.began + 1)
+            if job.verb == "break" and held.idle and slow and not job.process.troubled:
+                self.fail("break", job, f"did not free {held} at once, though it was idle")
+
+    def _was_forced(self, work, held):
+        job = held.dropper
+        if not job or job.verb not in ("unlock", "break --now") or held.expires <= held.dropped:
+            return False
+        if job.verb == "break --now" or not work.job.script.stoppable:
+            return True  # nothing can stop a block, so unlock does not wait for one
+        if job.outcome:
+            return any(it.id == held.id and it.token == held.token for it in job.outcome.forced)
+        return held.dropped >= self._world.instant(job.began + UNLOCK_GRACE)  # it died unheard
+
+    def finish(self):
+        for violation, parties in self._suspects:
+            if any(self._was_forced(work, held) for work, held in parties):
+                self.counts["overlaps that were forced"] += 1
+            else:
+                self.violations.append(violation)
+
+
+def describe(job, method, arguments, reply):
+    """A commit, for people."""
+    if method in ("take", "queue", "leave"):
+        request = arguments[0].request if method == "take" else arguments[0]
+        fields = ("owner", "lease", "reentrant", "shared", "priority", "rank", "parents", "frozen")
+        options = [f"{name}={value}" for name in fields if (value := getattr(request, name))]
+        what = " ".join([f"{request.need} of {','.join(request.ids)}", *options])
+    elif method in ("extend", "revoke", "drop"):
+        what = f"{[f'{it.id}#{it.token}' for it in arguments[0]]} {tuple(arguments[1])}"
+    else:
+        what = str(arguments)
+    changed = [
+        f"{it.id}#{it.token} for {(it.expires - reply.state.now) / 1000}s"
+        for it in getattr(reply, "changed", ())
+    ]
+    return f"[{job.verb}] {method} {what}" + (f" -> {', '.join(changed)}" if changed else "")

@@ -1,0 +1,106 @@
+"""Makes the same calls of a real store and of the simulator's, at the same instants."""
+
+import collections
+
+import mutex
+from simulator.calls import IDS, STEPS, Calls
+from simulator.store import MemoryStore
+
+START = 1_700_000_000_000
+
+
+class Difference(AssertionError):
+    pass
+
+
+def _told(entries):
+    """PostgreSQL alone notes who cleared away a lock that had already expired."""
+    return [it._replace(cause=None) if it.ending == "expired" else it for it in entries]
+
+
+class Comparison:
+    """`set_clock` stops the real store's clock at an instant. `woken` lists its wake-ups."""
+
+    def __init__(self, real, set_clock, woken=None, terse=True):
+        self._real, self._set_clock, self._real_woken = real, set_clock, woken
+        self._now, self._woken, self._tokens, self._log = START, set(), {}, []
+        self._model = MemoryStore(lambda: self._now, self._woken.add, terse)
+        self.effects = collections.Counter()  # calls that changed something, by method
+
+    def run(self, seed, length):
+        calls, state = Calls(seed), mutex._State(())
+        self._set_clock(self._now)
+        for _ in range(length):
+            if step := calls.random.choice(STEPS):
+                self._now += step
+                self._set_clock(self._now)
+            method, arguments = calls.next(state)
+            self._log.append(f"at {self._now}: {method}{arguments}")
+            self._woken.clear()
+            expected, actual = self._both(method, *arguments)
+            if method in ("freeze", "thaw"):
+                self._same("freezes", sorted(expected), sorted(actual))
+            else:
+                self._same_reply(method, expected, actual)
+            if self._real_woken:
+                self._same("wake-ups", self._woken, self._woken & set(self._real_woken()))
+            calls.saw(method, arguments, expected)
+            before, state = state, self._same_contents()
+            self.effects[method] += state[2:] != before[2:]
+        for lock_id in IDS:
+            expected, actual = self._both("history", mutex._Query(lock_id, length))
+            self._same("history", _told(expected), _told(self._renumbered(actual)))
+
+    def _both(self, method, *arguments):
+        return [getattr(store, method)(*arguments) for store in (self._model, self._real)]
+
+    def _renumbered(self, records):
+        return [it._replace(token=self._tokens.get(it.token)) for it in records]
+
+    def _same_reply(self, method, expected, actual):
+        if method == "take" and expected.changed and actual.changed:
+            # A real store may skip numbers.
+            token = actual.changed[0].token
+            self._same("a rising token", [True], [token > max(self._tokens, default=0)])
+            self._tokens[token] = expected.changed[0].token
+            self._same("taken", sorted(expected.changed), sorted(self._renumbered(actual.changed)))
+        changes = ([(*it.pin, it.expires) for it in reply.changed] for reply in (expected, actual))
+        self._same("changed", *map(sorted, changes))
+        self._same_state("reply", expected.state, actual.state)
+
+    def _same_contents(self):
+        expected, actual = (reply.state for reply in self._both("listing", None, False))
+        self._same_state("contents", expected, actual)
+        return expected
+
+    def _same_state(self, what, expected, actual):
+        def locks(records):
+            return [
+                it._replace(work=it.work and tuple(sorted(it.work)))
+                for it in sorted(records, key=lambda lock: lock.pin)
+            ]
+
+        def waiters(state):
+            # Of rivals with one rank, any may be named. SQLite wakes work by a row with no ids.
+            return [
+                it._replace(ids=tuple(it.ids), rival=it.rival and it.rival.rank)
+                for it in state.waiters
+                if it.ids
+            ]
+
+        self._same(f"{what}: ids and time", expected[:2], actual[:2])
+        self._same(f"{what}: locks", locks(expected.locks), locks(self._renumbered(actual.locks)))
+        self._same(f"{what}: waiters", waiters(expected), waiters(actual))
+        self._same(f"{what}: freezes", sorted(expected.freezes), sorted(actual.freezes))
+        if expected.ahead:
+            self._same(f"{what}: ahead", [expected.ahead], [actual.ahead])
+
+    def _same(self, what, expected, actual):
+        expected, actual = list(expected), list(actual)
+        if sorted(expected) == sorted(actual) if what == "wake-ups" else expected == actual:
+            return
+        lines = [f"{what} differ after {len(self._log)} calls, of which the last were"]
+        lines += self._log[-4:]
+        lines += [f"only in memory: {it}" for it in expected if it not in actual]
+        lines += [f"only in {self._real.name}: {it}" for it in actual if it not in expected]
+        raise Difference("\n".join(lines))

@@ -1,0 +1,173 @@
+"""One run of mutex each, put together from the product's parts as the command line does it."""
+
+import contextlib
+import math
+from typing import NamedTuple
+
+import mutex
+from simulator.network import Connection, RemoteStore
+from simulator.program import Program
+from simulator.world import Process
+
+LOG = mutex._Log()
+
+
+class Job:
+    """`on_end` is called once the process, and all that it started, have ended."""
+
+    verb = ""
+    program = None
+    cut_off_until = 0.0
+
+    def __init__(self, network, name, on_end, pooled=False):
+        self.network, self.world, self.checker = network, network.world, network.checker
+        self.name, self._on_end = name, on_end
+        self.began, self.hears_wakeups = self.world.now, not pooled
+        self.outcome = None
+        self.process = Process(self.world, self._run, self._exited)
+        self._connection = Connection(network, self, pooled)
+        self.locks = mutex._Locks(RemoteStore(self._connection), LOG, clock=self.process)
+
+    def run(self):
+        raise NotImplementedError
+
+    def _run(self):
+        with contextlib.suppress(mutex._Unavailable, mutex._InDoubt, mutex._Interrupted):
+            self.run()
+
+    def _exited(self):
+        self.network.listeners.pop(self.name, None)
+        if self.program:
+            self.program.orphan()
+        self.changed()
+
+    def is_running(self):
+        return self.process.alive or bool(self.program and self.program.is_running())
+
+    def changed(self):
+        if self._on_end and not self.is_running():
+            on_end, self._on_end = self._on_end, None
+            self.world.at(self.world.now, on_end)
+
+
+class Script(NamedTuple):
+    """A lock command. With no `seconds` nothing runs under the lock, and mutex exits at once."""
+
+    order: mutex._Order
+    stoppable: bool = True
+    seconds: float = 0
+    lingers: float = 0
+    max_hold: float = math.inf
+    child: "Script | None" = None  # a nested mutex
+    leaves_child: bool = False  # in the background
+
+
+class Locker(Job, mutex._Observer):
+    verb = "lock"
+
+    def __init__(self, network, name, on_end, script, parents=(), pooled=False):
+        super().__init__(network, name, on_end, pooled)
+        self.script, request = script, script.order.request
+        self.request = request._replace(
+            attempt=name,
+            parents=parents,
+            renewing=bool(script.seconds) and script.order.renew and not request.reentrant,
+            work=(mutex._Work(name, script.stoppable),) if script.seconds else (),
+        )
+        self.order = script.order._replace(request=self.request)
+        self.claim = None
+        if not pooled:
+            network.listeners[name] = self._connection
+
+    def run(self):
+        self.process.interruptible = True
+        self.claim = claim = mutex._acquire(self.locks, self.order, self)
+        self.process.interruptible = False
+        self.checker.wait_ended(self, claim)
+        if claim.acquired and self.script.seconds:
+            self._hold(claim)
+
+    def clears_way(self, claim):
+        self.checker.was_refused(self, claim.request)
+        return False
+
+    def refused(self, claim):
+        self.checker.waits_on(self, claim.request)
+
+    def _hold(self, claim):
+        script = self.script
+        self.program = Program(self, script.stoppable, script.seconds, script.lingers)
+        keeper = mutex._Keeper(self.locks, claim, self.order.renew)
+        ends_at = self.world.now + script.max_hold
+        mutex._run_under(keeper, self.program, claim.request.lease, ends_at, lambda loss: None)
+        keeper.release()
+        self.checker.released(self, keeper.loss)
+
+    def start_child(self):
+        if not self.script.child:
+            return None
+        pins = (*self.request.parents, *(lock.pin for lock in self.claim.locks))
+        return Locker(self.network, f"{self.name}+", self.program.enforce, self.script.child, pins)
+
+    def terminate(self):
+        self.process.troubled = True
+        self.process.interrupt()
+        if self.program:
+            self.program.stop(math.inf)
+
+    def kill_family(self):
+        self.process.kill()
+        if self.program:
+            if self.program.child:
+                self.program.child.kill_family()
+            self.program.kill()
+
+
+class Operator(Job):
+    """Any other command. `command` is called with the job."""
+
+    def __init__(self, network, name, on_end, verb, command):
+        super().__init__(network, name, on_end)
+        self.verb, self._command = verb, command
+
+    def run(self):
+        try:
+            self.outcome = self._command(self)
+        except mutex.UsageError as error:
+            assert "several readers" in str(error)
+            return
+        self.checker.command_ended(self)
+
+
+def named(ids, owner=None, lease=None):
+    return mutex._Request("", tuple(ids), len(ids), lease, owner, "why")
+
+
+def breaking(lock_id, at_once, max_wait):
+    """Like those below, it gives an Operator's verb and command."""
+    request = named([lock_id], "on call")
+    verb = "break --now" if at_once else "break"
+    return verb, lambda job: job.locks.break_lock(request, None, at_once, max_wait)
+
+
+def unlocking(ids, owner, token=None):
+    return "unlock", lambda job: job.locks.unlock(named(ids, owner), token)
+
+
+def renewing(lock_id, owner, lease):
+    return "renew", lambda job: job.locks.renew(named([lock_id], owner, lease))
+
+
+def pruning():
+    return "prune", lambda job: job.locks.prune(False)
+
+
+def freezing(pattern, allow, lease):
+    def freeze(job):
+        return job.locks.freeze(mutex._Freeze(job.name, pattern, "why", "on call", allow), lease)
+
+    return "freeze", freeze
+
+
+def thawing(pattern):
+    return "thaw", lambda job: job.locks.thaw(pattern, "on call")

@@ -1,0 +1,137 @@
+"""Who holds, who waits and what is frozen, kept from the store's commits. It uses no product code.
+
+Times are the store's instants, in ms. The figures are the documented ones, written out again.
+"""
+
+import math
+
+WAITER_LIFE = 14_000
+WAITER_MEMORY = 600_000
+
+
+class Acquisition:
+    def __init__(self, job, request, lock):
+        self.job, self.owner, self.shared = job, request.owner, request.shared
+        self.rank, self.idle = request.rank, not request.work
+        self.id, self.created, self.token = lock.id, lock.created, lock.token
+        self.expires = lock.expires
+        self.dropped = self.told = math.inf  # when it was removed, and when told to stop
+        self.dropper = None
+        self.used_by_others = False  # re-entered, inherited, or renewed by hand
+        self.kept_until = 0  # the end of its minimum hold
+
+    @property
+    def ends(self):
+        return min(self.expires, self.dropped)
+
+    def __repr__(self):
+        return f"{self.id} (token {self.token}, of {self.job.name})"
+
+
+class Waiter:
+    def __init__(self, job, request, arrival):
+        self.job, self.request, self.place = job, request, (-request.priority, arrival)
+        self.ids = request.ids  # those that it queues for, which leaves out frozen ones
+        self.lapses = 0
+        self.must_leave = self.may_leave = False  # for a higher --supersede
+
+    def renew(self, request, now):
+        self.request, self.lapses = request, now + WAITER_LIFE
+        ids = [each for each in request.ids if each not in request.frozen]
+        self.ids = ids if len(ids) >= request.need > 0 else ()
+
+
+class Freeze:
+    def __init__(self, freeze):
+        self.pattern, self.allow, self.ends = freeze.pattern, freeze.allow, freeze.expires
+
+    def stops(self, lock_id, owner):
+        """The simulation's patterns have no * but at the end."""
+        stem = self.pattern.rstrip("*")
+        fits = lock_id == stem or (stem != self.pattern and lock_id.startswith(stem))
+        return fits and owner not in self.allow
+
+
+class Ledger:
+    def __init__(self):
+        self.acquisitions = {}  # by pin
+        self.waiters = {}  # by attempt
+        self.freezes = {}  # by key
+        self.freezes_changed = 0
+        self.held_since = {}  # by id: when it was last free
+        self.wanted_until = {}  # by id: when the last of its waiters lapses
+        self.outranked = set()  # attempts
+        self._latest = {}  # by id: the acquisitions that may not have ended
+        self._arrivals = 0
+
+    def holders(self, lock_id, now):
+        return [it for it in self._latest.get(lock_id, ()) if it.expires > now and it.dropped > now]
+
+    def predecessors(self, lock_id):
+        return self._latest.get(lock_id, ())
+
+    def ahead_of(self, request, now):
+        """The live waiters before a request that it could be in the way of."""
+        own = self.waiters.get(request.attempt)
+        place = own.place if own else (-request.priority, math.inf)
+        return [
+            it
+            for it in self.waiters.values()
+            if it.place < place and it.lapses > now and not (request.shared and it.request.shared)
+        ]
+
+    def is_frozen(self, lock_id, owner, until):
+        """Whether it is frozen until after that instant."""
+        return any(it.ends > until and it.stops(lock_id, owner) for it in self.freezes.values())
+
+    def grant(self, job, request, lock, now):
+        holders = self.holders(lock.id, now)
+        if not holders:
+            self.held_since[lock.id] = now
+        acquisition = self.acquisitions[lock.id, lock.created] = Acquisition(job, request, lock)
+        self._latest[lock.id] = [*holders, acquisition]
+        self.waiters.pop(request.attempt, None)
+
+    def enqueue(self, job, request, now):
+        if request.attempt not in self.waiters:
+            self._arrivals += 1
+            for attempt, waiter in list(self.waiters.items()):
+                if waiter.lapses < now - WAITER_MEMORY:
+                    del self.waiters[attempt]
+            self.waiters[request.attempt] = Waiter(job, request, self._arrivals)
+        waiter = self.waiters[request.attempt]
+        waiter.renew(request, now)
+        for lock_id in request.ids:
+            self.wanted_until[lock_id] = waiter.lapses
+        if request.rank is not None:
+            self._rank(waiter, now)
+
+    def _rank(self, newcomer, now):
+        """Where several ids are at stake, a rival may itself be beaten, and then need not count."""
+        ranked = [it for it in self.waiters.values() if it.request.rank is not None]
+        for other in ranked:
+            for low, high in ((newcomer, other), (other, newcomer)):
+                counts = high.lapses > now and not high.may_leave
+                if counts and high.request.rank > low.request.rank and {*high.ids} & {*low.ids}:
+                    low.must_leave = True
+        for waiter in ranked:
+            ids, rank = {*waiter.request.ids}, waiter.request.rank
+            held = {
+                it.id for each in ids for it in self.holders(each, now) if (it.rank or 0) > rank
+            }
+            waiter.must_leave |= waiter is newcomer and not held.isdisjoint(waiter.ids)
+            rivals = [it for it in ranked if it.lapses > now and ids & {*it.request.ids}]
+            if held or any(it.request.rank > rank for it in rivals):
+                waiter.may_leave = True
+                self.outranked.add(waiter.request.attempt)
+
+    def change_freezes(self, pattern, new, now):
+        """`new` is None for a thaw. Frozen waiters get their places back."""
+        for key, freeze in self.freezes.items():
+            if freeze.pattern == pattern and not (new and key == new.key):
+                freeze.ends = min(freeze.ends, now)
+        if new:
+            self.freezes.setdefault(new.key, Freeze(new))
+        self.freezes_changed = now
+        for waiter in self.waiters.values():
+            waiter.ids = waiter.request.ids if waiter.request.need else ()

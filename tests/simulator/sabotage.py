@@ -1,0 +1,159 @@
+"""Deliberate breaks of the product, each with the promise under which it must be caught."""
+
+from unittest import mock
+
+import mutex
+
+BREAKS = {}
+
+
+def breaks(promise, target):
+    """The function stands in for `target`, and gets the real one as its first argument."""
+
+    def register(broken):
+        def patch():
+            *path, name = target.split(".")
+            owner = getattr(mutex, path[0]) if path else mutex
+            real = getattr(owner, name)
+            return mock.patch.object(owner, name, lambda *args, **kw: broken(real, *args, **kw))
+
+        BREAKS[broken.__name__] = promise, patch
+
+    return register
+
+
+def _with_locks(state, **changes):
+    return state._replace(locks=tuple(lock._replace(**changes) for lock in state.locks))
+
+
+@breaks("one holder", "_may_take")
+def the_guard_overlooks_holders(real, state, plan):
+    return real(state._replace(locks=()), plan)
+
+
+@breaks("one holder", "_blockers")
+def readers_overlook_a_writer(real, state, shared):
+    return [] if shared else real(state, shared)
+
+
+@breaks("one holder", "_stop_times")
+def the_guard_kills_after_the_deadline(real, deadline, lease):
+    return real(deadline, lease)[0], deadline + 0.5
+
+
+@breaks("one holder", "_deadline")
+def the_deadline_is_half_a_second_late(real, sent, state, locks):
+    return real(sent + 0.5, state, locks)
+
+
+@breaks("one holder", "_removable")
+def a_release_is_not_pinned(real, state, locks, ending):
+    return real(state, [state.lock(lock.id) or lock for lock in locks], ending)
+
+
+@breaks("one holder", "_removable")
+def a_release_overlooks_other_work(real, state, locks, ending):
+    return (
+        mutex._unchanged(state, locks) if ending.how == "released" else real(state, locks, ending)
+    )
+
+
+@breaks("one holder", "_revoked")
+def a_break_shortens_the_lease(real, state, locks, ending):
+    return real(_with_locks(state, expires=state.now), locks, ending)
+
+
+@breaks("one holder", "_has_program")
+def unlock_stops_no_program(real, lock):
+    return False
+
+
+@breaks("one holder", "_inheritable")
+def a_writer_inherits_from_a_reader(real, locks, order):
+    return real(locks, order._replace(request=order.request._replace(shared=True)))
+
+
+@breaks("tokens rise", "_granted")
+def tokens_repeat(real, request, lock_id, created, expires, token):
+    return real(request, lock_id, created, expires, token // 2 + 1)
+
+
+@breaks("order", "_contenders")
+def readers_pass_a_waiting_writer(real, state, request):
+    return [] if request.shared else real(state, request)
+
+
+@breaks("order", "_may_take")
+def the_guard_overlooks_waiters(real, state, plan):
+    return real(state, plan._replace(jumps=True))
+
+
+@breaks("priority", "_as_waiter")
+def priority_is_forgotten(real, request, now):
+    return real(request._replace(priority=0), now)
+
+
+@breaks("progress", "_as_waiter")
+def a_dead_waiter_never_lapses(real, request, now):
+    return real(request, now)._replace(lapses=mutex._NEVER)
+
+
+@breaks("progress", "_waits_for_parent")
+def a_nested_request_queues_behind_its_own_waiter(real, state, waiter, request):
+    return False
+
+
+@breaks("progress", "_Locks.release")
+def nothing_is_released(real, self, locks, until):
+    return (), None
+
+
+@breaks("lease is kept", "_Keeper.__init__")
+def nothing_is_renewed(real, keeper, locks, claim, renew):
+    real(keeper, locks, claim, False)
+
+
+@breaks("loss is reported", "_Locks.release")
+def a_release_hides_a_loss(real, self, locks, until):
+    return real(self, locks, until)[0], None
+
+
+@breaks("all or nothing", "_settled")
+def all_settles_for_one(real, locks, order, inherited, now):
+    request = real(locks, order, inherited, now)
+    return request._replace(need=min(request.need, 1))
+
+
+@breaks("re-entry", "_already_held")
+def any_owner_may_re_enter(real, state, request):
+    return real(_with_locks(state, owner=request.owner), request)
+
+
+@breaks("break", "_renewal_of")
+def a_broken_lock_can_be_renewed(real, lock, renewal, now):
+    return real(lock._replace(ending=None), renewal, now)
+
+
+@breaks("break", "_Keeper._was_woken")
+def a_holder_does_not_listen(real, keeper):
+    return False
+
+
+@breaks("supersede", "_superseded")
+def nobody_is_superseded(real, state):
+    return ()
+
+
+@breaks("freeze", "_may_take")
+def the_guard_overlooks_freezes(real, state, plan):
+    return real(state._replace(freezes=()), plan)
+
+
+@breaks("freeze", "_frozen_until")
+def a_request_waits_for_an_endless_freeze(real, state, request):
+    return None
+
+
+@breaks("minimum hold", "_Locks.let_go")
+def a_release_overlooks_the_minimum_hold(real, self, claim, keep, until):
+    return real(self, claim._replace(hold_ends=0), keep, until)

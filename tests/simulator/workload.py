@@ -1,0 +1,118 @@
+"""What the clients of one run do. Each seed has its own mix, and leaves some features out."""
+
+import math
+
+import mutex
+from simulator import jobs
+
+IDS = ("p/a", "p/b", "p/c", "q", "r", "s")
+OWNERS = ("ann", "bob", "cy")
+PATTERNS = ("p/a", "p/*", "q", "*")
+LEASES = (2, 3, 3, 6, 6, 15, 60)
+LONGEST = 90  # no lease, minimum hold, timed freeze or late request adds up to more seconds
+
+# The share of jobs that use each, in a run that has it at all.
+FEATURES = {
+    "pool": 0.2,
+    "all": 0.15,
+    "shared": 0.3,
+    "priority": 0.15,
+    "supersede": 0.25,
+    "re-entry": 0.08,
+    "minimum hold": 0.02,
+    "nested": 0.1,
+    "block": 0.25,
+    "idle": 0.03,
+    "no renewal": 0.05,
+    "max hold": 0.05,
+    "watch": 0.02,
+    "pooler": 0.03,
+    "break": 0.02,
+    "break --now": 0.01,
+    "unlock": 0.03,
+    "renew": 0.005,
+    "prune": 0.005,
+    "freeze": 0.01,
+}
+
+
+class Workload:
+    def __init__(self, random):
+        self._random = random
+        self.ids = IDS[: random.choice([1, 2, 3, 4, 6, 6])]
+        self._shares = {name: share * (random.random() < 0.7) for name, share in FEATURES.items()}
+        self._long_work = random.choice([0.01, 0.03, 0.1])
+
+    def uses(self, feature):
+        return self._random.random() < self._shares[feature]
+
+    def script(self, outer_ids=()):
+        random, uses = self._random, self.uses
+        request = self._request(outer_ids)
+        lease = random.choice(LEASES[:3] if request.reentrant else LEASES)
+        waits = [0, 1, 5, 30] if outer_ids else [0, 2, 10, 60, math.inf, math.inf, math.inf]
+        if not outer_ids and uses("watch"):
+            watch = jobs.named(request.ids)._replace(need=0)
+            return jobs.Script(mutex._Order(watch, max_wait=random.choice([0, 3])))
+        inherit = bool(outer_ids) and random.random() < 0.6
+        holds_on = not (request.shared or request.reentrant or inherit) and uses("minimum hold")
+        order = mutex._Order(
+            request,
+            None if inherit and random.random() < 0.7 else lease,
+            random.choice(waits),
+            renew=not uses("no renewal"),
+            inherit=inherit,
+            min_hold=random.choice([1, 4, 10]) if holds_on else 0,
+        )
+        if not inherit and uses("idle"):
+            return jobs.Script(order._replace(expiration=min(lease, 6)))
+        long = random.random() < self._long_work
+        return jobs.Script(
+            order,
+            stoppable=not uses("block"),
+            seconds=random.uniform(1, 12) if long else random.uniform(0.001, 0.1),
+            lingers=random.choice([0, 0.2, 100]),
+            max_hold=random.choice([1, 3]) if uses("max hold") else math.inf,
+            child=self.script(request.ids) if uses("nested") else None,
+            leaves_child=random.random() < 0.25,
+        )
+
+    def _request(self, outer_ids):
+        random, uses = self._random, self.uses
+        pool = uses("pool")
+        count = min(random.choice([2, 2, 3]), len(self.ids)) if pool or uses("all") else 1
+        ids = random.sample(self.ids, count)
+        if outer_ids and outer_ids[0] not in ids and random.random() < 0.4:
+            ids[0] = outer_ids[0]
+        shared = not pool and uses("shared")
+        reentrant = not shared and uses("re-entry")
+        return mutex._Request(
+            "",
+            tuple(ids),
+            1 if pool else count,
+            None,
+            random.choice(OWNERS if reentrant else (*OWNERS, None)),
+            reentrant=reentrant,
+            shared=shared,
+            priority=random.choice([1, 1, 9]) if uses("priority") else 0,
+            rank=random.randrange(5) if not shared and uses("supersede") else None,
+        )
+
+    def command(self):
+        """What someone does by hand meanwhile, if anything."""
+        choice, uses = self._random.choice, self.uses
+        if uses("break"):
+            return jobs.breaking(choice(self.ids), False, choice([0, 2, math.inf]))
+        if uses("break --now"):
+            return jobs.breaking(choice(self.ids), True, 0)
+        if uses("unlock"):
+            ids = self._random.sample(self.ids, min(choice([1, 1, 2]), len(self.ids)))
+            return jobs.unlocking(ids, choice(OWNERS))
+        if uses("renew"):
+            return jobs.renewing(choice(self.ids), choice(OWNERS), choice(LEASES[:5]))
+        if uses("prune"):
+            return jobs.pruning()
+        if uses("freeze"):
+            allow = choice([(), ("ann",), ("ann", "bob")])
+            return jobs.freezing(choice(PATTERNS), allow, choice([1, 3, 3, 15, None]))
+        return None

@@ -1,0 +1,67 @@
+"""The promises hold on virtual time, and the checker notices when the product is broken."""
+
+import collections
+import subprocess
+import sys
+
+import pytest
+from simulator.network import CALL_FAULTS
+from simulator.run import LENGTH, Run
+from simulator.sabotage import BREAKS
+from simulator.search import CASTS, search
+
+from support.cli import ROOT, clean_env
+
+SEEDS = range(30)
+FEATURES = {
+    *("after waiting", "not acquired", "losses reported", "pool", "all", "shared", "priority"),
+    *("supersede", "re-entry", "nested", "inherit", "minimum hold"),
+    *("break", "break --now", "unlock", "renew", "prune", "freeze", "thaw"),
+}
+FAULTS = {*CALL_FAULTS, "frozen", "cut off", "killed", "interrupted", "outage", "lost wake-up"}
+
+
+def test_the_promises_hold_with_every_feature_and_fault():
+    results = [Run(seed, LENGTH).result() for seed in SEEDS]
+    assert {it.seed: it.violations for it in results if it.violations} == {}
+    assert {*sum((it.counts for it in results), collections.Counter())} >= FEATURES
+    assert {*sum((it.faults for it in results), collections.Counter())} == FAULTS
+
+
+def test_one_seed_gives_one_run_whatever_the_hash_seed(tmp_path):
+    def replay(seed, hash_seed):
+        env = {**clean_env(tmp_path), "PYTHONHASHSEED": hash_seed}
+        command = [sys.executable, "-m", "simulator", "replay", seed]
+        return subprocess.check_output(command, cwd=ROOT / "tests", env=env, text=True)
+
+    trace = replay("2", "1")
+    assert trace == replay("2", "2") != replay("3", "1")
+    assert trace.endswith(f"digest {Run(2, LENGTH).result().digest}\n")
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_a_deliberate_break_is_caught(name):
+    promise, patch = BREAKS[name]
+    with patch():
+        runs = (Run(seed, LENGTH).result() for seed in range(200))
+        assert any(it.promise == promise for run in runs for it in run.violations)
+
+
+@pytest.mark.parametrize("cast", CASTS)
+def test_the_promises_hold_in_every_interleaving_of_three_clients(cast):
+    outcomes = dict(search(CASTS[cast], depth=3))
+    assert {steps: violations for steps, violations in outcomes.items() if violations} == {}
+    assert len(outcomes) > 200
+
+
+def test_the_search_leaves_out_no_order():
+    orders = [[step.client for step in steps] for steps, _ in search(CASTS["writers"], 2, ())]
+    assert sorted(orders) == [[first, second] for first in range(3) for second in range(3)]
+
+
+@pytest.mark.parametrize("name", ["the_guard_overlooks_holders", "a_release_is_not_pinned"])
+def test_the_search_catches_a_deliberate_break(name):
+    promise, patch = BREAKS[name]
+    with patch():
+        found = (it for _, violations in search(CASTS["writers"], 3) for it in violations)
+        assert any(it.promise == promise for it in found)

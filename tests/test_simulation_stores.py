@@ -1,0 +1,101 @@
+"""Each real store answers as the simulator's does, so what the simulator shows holds for it."""
+
+import collections
+import contextlib
+import os
+
+import pytest
+from simulator.comparison import Comparison, Difference
+
+import mutex
+from support.postgres import fresh_database, session
+
+SEEDS = range(*map(int, os.environ.get("MUTEX_TEST_SEQUENCES", "0:3").split(":")))
+LENGTH = 150
+
+# In one throwaway database, so that the statements under test run as they are.
+STOPPED_CLOCK = """
+    CREATE TABLE public.stopped_clock AS SELECT 0::bigint AS instant;
+    ALTER FUNCTION pg_catalog.clock_timestamp RENAME TO running_clock;
+    ALTER FUNCTION pg_catalog.now RENAME TO running_now;
+    CREATE FUNCTION pg_catalog.clock_timestamp() RETURNS timestamptz LANGUAGE plpgsql AS $$ BEGIN
+      RETURN (SELECT timestamptz 'epoch' + instant * interval '1 ms' FROM public.stopped_clock);
+    END $$;
+    CREATE FUNCTION pg_catalog.now() RETURNS timestamptz STABLE LANGUAGE sql
+      AS 'SELECT clock_timestamp()'"""
+EMPTY = """TRUNCATE releasetools_mutex, releasetools_mutex_history, releasetools_mutex_queue,
+    releasetools_mutex_freezes"""
+
+
+@contextlib.contextmanager
+def on_sqlite(request):
+    folder, patch = map(request.getfixturevalue, ["tmp_path", "monkeypatch"])
+
+    def set_clock(instant):
+        patch.setattr(mutex, "_wall_clock", lambda: instant)
+
+    def comparison(seed):
+        store = mutex._SqliteStore(str(folder / f"{seed}.db")).view(60)
+
+        def woken():
+            return [it for (it,) in store._file.peek("SELECT attempt FROM queue WHERE woken")]
+
+        return Comparison(store, set_clock, woken, terse=False)
+
+    yield comparison
+
+
+@contextlib.contextmanager
+def on_postgres(request, cluster="postgres", served=False):
+    with contextlib.ExitStack() as stack:
+        url = stack.enter_context(fresh_database(request.getfixturevalue(cluster).url()))
+        admin = stack.enter_context(session(url))
+        admin.run(STOPPED_CLOCK)
+        if served:
+            cli = request.getfixturevalue("cli").use(url)
+            cli.serve()
+            url = f"mutex://{cli.address}?sslmode=disable"
+        store = mutex._store_at(url, mutex._Log()).view(60)
+        stack.callback(store.close)
+        store.look(("a",), False)
+
+        def set_clock(instant):
+            admin.run(f"UPDATE stopped_clock SET instant = {instant}")
+
+        def comparison(seed):
+            admin.run(EMPTY)
+            if served:
+                return Comparison(store, set_clock)
+            store.wakeups(0)
+            return Comparison(store, set_clock, lambda: store.wakeups(0))
+
+        yield comparison
+
+
+STORES = {
+    "sqlite": on_sqlite,
+    "postgres": on_postgres,
+    "old_postgres": lambda request: on_postgres(request, "old_postgres"),
+    "server": lambda request: on_postgres(request, served=True),
+}
+
+
+@pytest.mark.parametrize("kind", STORES)
+def test_a_real_store_answers_as_the_simulators_does(request, kind):
+    effects, differences = collections.Counter(), []
+    with STORES[kind](request) as new_comparison:
+        for seed in SEEDS:
+            comparison = new_comparison(seed)
+            try:
+                comparison.run(seed, LENGTH)
+            except Difference as difference:
+                differences.append(f"seed {seed}: {difference}")
+            effects += comparison.effects
+    assert not differences, "\n\n".join(differences)
+    assert {*effects} >= {"take", "extend", "revoke", "drop", "queue", "leave", "freeze", "thaw"}
+
+
+def test_a_mistake_in_the_sql_is_noticed(request, monkeypatch):
+    monkeypatch.setattr(mutex._Statements, "_ahead_of", lambda self, request: "false")
+    with on_postgres(request) as new_comparison, pytest.raises(Difference):
+        new_comparison(0).run(0, LENGTH)
