@@ -984,6 +984,16 @@ def _as_waiter(request: _Request, now: int) -> _Waiter:
     )
 
 
+def _requeued(state: _State, request: _Request, earlier: _Waiter) -> _Waiter:
+    """A heartbeat undoes neither a rival's mark, nor a thaw that it has not heard of."""
+    waiter = _as_waiter(request, state.now)._replace(since=earlier.since)
+    if earlier.rival:
+        return earlier._replace(lapses=waiter.lapses)
+    if all(_freeze_on(state, lock_id, None) for lock_id in request.frozen):
+        return waiter
+    return waiter._replace(ids=earlier.ids, need=earlier.need)
+
+
 def _live_waiters(state: _State, ahead_of: str | None = None) -> list[_Waiter]:
     """In order, those who want a lock and have not fallen silent."""
     waiters = []
@@ -3050,9 +3060,14 @@ class _Statements:
         if self.upgraded:
             columns += ", details"
             values += f", {_pg_json(_WAITER.details(waiter))}"
-            update += """,
-                ids = CASE WHEN q.details ? 'rival' THEN q.ids ELSE excluded.ids END,
-                need = CASE WHEN q.details ? 'rival' THEN 0 ELSE excluded.need END,
+            kept = "q.details ? 'rival'"
+            if request.frozen:  # it may not have heard of a thaw, which has given it its place back
+                kept += f""" OR EXISTS (SELECT FROM unnest({_sql(request.frozen)}) wanted
+                    WHERE NOT EXISTS (SELECT FROM releasetools_mutex_freezes
+                      WHERE ends_at > {_PG_NOW} AND wanted LIKE matches))"""
+            update += f""",
+                ids = CASE WHEN {kept} THEN q.ids ELSE excluded.ids END,
+                need = CASE WHEN {kept} THEN q.need ELSE excluded.need END,
                 details = CASE WHEN q.details ? 'rival' THEN q.details ELSE excluded.details END"""
         if request.priority:  # a restricted role may call this sequence, but not the identity's
             columns += ", arrival"
@@ -3875,7 +3890,8 @@ class _SqliteTables:
         waiter, start = _as_waiter(request, self.now), -request.priority * _PRIORITY_STEP
         self.rows("DELETE FROM queue WHERE attempt = ? AND ids = '[]'", request.attempt)
         if earlier := self.waiters("attempt = ?", request.attempt):
-            waiter = earlier[0]._replace(lapses=waiter.lapses) if earlier[0].rival else waiter
+            freezes = self.freezes("ends > ?", self.now) if request.frozen else ()
+            waiter = _requeued(_State(request.ids, self.now, freezes=freezes), request, earlier[0])
             query = "UPDATE queue SET channel = ?, woken = 0 WHERE attempt = ?"
             self.rows(query, channel, request.attempt)
         else:
@@ -6569,13 +6585,22 @@ if sys.platform != "win32":
                 return True
             return False
 
+        def _kill(self) -> None:
+            # Finding the family is slow on a busy machine. On Linux that can come second, since
+            # the orphans of those whom we kill first stay ours.
+            if sys.platform == "linux" and self._group:
+                _send(-self._group, signal.SIGKILL)
+            if sys.platform == "linux" and self._pid and not self._exited:
+                _send(self._pid, signal.SIGKILL)
+            self._family.kill()
+
         def _enforce(self, has_children: bool) -> None:
             now = _clock()
             if self._pid and now >= self._term_at and not self._dismissed:
                 self.order_stop(math.inf)
             if self._stopping or self._sweep_until < math.inf:
                 if overdue := now >= min(self._kill_at, self._sweep_until):
-                    self._family.kill()
+                    self._kill()
                 # A look misses one that forks and exits meanwhile, which the kernel does not.
                 if (not has_children or (overdue and self._exited)) and not self._family.members():
                     self._dismissed = True
