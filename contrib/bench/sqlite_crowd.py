@@ -2,7 +2,7 @@
 
 tests/with-tools python contrib/bench/sqlite_crowd.py [IDLERS [CROWD]]
 
-It starts 500 processes, which need about 8 GiB. Linux only.
+It starts 500 waiters, so it needs Linux, several GiB and a machine that is otherwise idle.
 """
 
 from __future__ import annotations
@@ -41,9 +41,16 @@ def children(pid: int) -> list[str]:
 def line_up(mutex: Any, waiters: list[subprocess.Popen[bytes]], size: int) -> None:
     """Adds waiters until there are so many."""
     waiter = Command([*INSTALLED, "lock", "crowd", "-q", "-w", "forever", "--", "true"], mutex.env)
+
+    def all_queued() -> bool:
+        for each in waiters:
+            if each.poll() is not None:
+                waiter.finish(each)  # which says why it failed
+        return len(mutex.json("status", "crowd")["waiters"]) == len(waiters)
+
     while len(waiters) < size:
         waiters.extend([waiter.start() for _ in range(min(BATCH, size - len(waiters)))])
-        until(lambda: len(mutex.json("status", "crowd")["waiters"]) == len(waiters), PATIENCE)
+        until(all_queued, PATIENCE)
 
 
 def measure_idling(waiters: Sequence[subprocess.Popen[bytes]]) -> None:
@@ -77,7 +84,7 @@ def main(idlers: int = 200, crowd: int = 500) -> None:
         finally:
             for waiter in waiters:
                 waiter.kill()
-                waiter.communicate()
+                waiter.wait()
 
 
 if __name__ == "__main__":
