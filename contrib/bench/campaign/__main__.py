@@ -40,7 +40,7 @@ def main() -> int:
     option("--clients", type=int, default=4, help="at a time, in each group")
     option("--stores", nargs="+", choices=STORES, default=list(STORES), help="dealt to the groups")
     option("--only", nargs="+", choices=KINDS, metavar="FAULT", help="no other kinds of fault")
-    option("--programs", type=float, default=0.1, help="the share that are not Python blocks")
+    option("--programs", type=float, default=0.07, help="the share that are not Python blocks")
     option("--old", type=float, default=0.15, help="the share of release 1.0.0, where it can go")
     option("--lease", type=int, default=3, help="in seconds")
     option("--slack", type=float, default=3, help="seconds that a hand-off may take")

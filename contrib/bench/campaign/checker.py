@@ -59,20 +59,21 @@ class Checker:
         begun = (fault for fault in self.faults if fault.began <= until)
         return any(fault.victim is visit or is_hit(fault) for fault in begun)
 
-    def _meetings(self) -> Iterator[tuple[str, Visit, Visit]]:
-        """A lock, one who got it, and a program that was alive or a block that was sure of it."""
+    def _meetings(self) -> Iterator[tuple[str, int, int]]:
+        """A lock, one who got it, and one who was still in its seat or gave a sign of life later."""
         for client, run in self.runs.items():
             for lock_id, other in run.met:
-                yield lock_id, self._by_client[client], self._by_client[other]
+                yield lock_id, client, other
         for lock_id, turns in self._turns.items():
             present: list[tuple[Visit, Run]] = []
             for visit, run in turns:
                 present = [turn for turn in present if turn[1].sure > run.began]
-                yield from ((lock_id, visit, block) for block, _ in present)
+                yield from ((lock_id, visit.client, other.client) for other, _ in present)
                 present.append((visit, run))
 
     def _exclusion(self) -> Iterator[Violation]:
-        for lock_id, visit, other in self._meetings():
+        for lock_id, client, other_client in dict.fromkeys(self._meetings()):
+            visit, other = self._by_client[client], self._by_client[other_client]
             if visit.shared and other.shared:
                 self.readers_together += 1
                 continue

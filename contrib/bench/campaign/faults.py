@@ -102,7 +102,10 @@ def lose_servers_reply(scene: Scene) -> None:
 
 
 def fail_over(scene: Scene) -> None:
-    scene.stage.pair.fail_over()
+    """The new primary serves alone until the old one has become its standby."""
+    scene.stage.pair.promote()
+    scene.stage.pair.set_synchronous(False)
+    scene.stage.pair.rebuild_standby()
 
 
 def stop_standby(scene: Scene) -> None:
@@ -116,7 +119,7 @@ def fail_over_behind(scene: Scene) -> None:
     scene.stage.pair.stop_standby()
     scene.client.dismiss()
     scene.outage()
-    scene.stage.pair.fail_over()
+    fail_over(scene)
 
 
 def block_file(scene: Scene) -> None:

@@ -8,11 +8,12 @@ from random import Random
 from typing import NamedTuple
 
 from campaign.faults import KINDS
-from campaign.stage import OLD_ROUTES, STORES
+from campaign.stage import OLD_ROUTES, STORE_OF, STORES
 
 LOCKS = "abc"  # in each group
 MANNERS = ("obedient", "stubborn", "stubborn-child", "hopping-child", "detached-child")
 BLOCKS = {"block": 48, "forking-block": 1, "forked-block": 1}  # with their weights
+PACES = {"postgres": 3, "pair": 2, "sqlite": 4}  # jobs for each group, so that all end together
 READERS, HOTFIXES = 0.3, 0.15  # shares, of the requests that can be such
 
 
@@ -55,7 +56,8 @@ def _routes(stores: Sequence[str], fault: str) -> list[list[str]]:
 
 
 def _job(dice: Random, mix: Mix, fault: str) -> Job:
-    route = dice.choice(dice.choice(_routes(mix.stores, fault)))
+    groups = _routes(mix.stores, fault)
+    route = dice.choice(dice.choices(groups, [PACES[STORE_OF[it[0]]] for it in groups])[0])
     flag = dice.choice(("", "", "", "--any", "--all"))
     locks = dice.sample(LOCKS, dice.choice((2, 2, 3))) if flag else dice.choices(LOCKS, (4, 2, 1))
     may_be_old = route in OLD_ROUTES and not (fault and KINDS[fault].needs_new)

@@ -19,8 +19,10 @@ folder, client, manner = sys.argv[1:]
 
 def work() -> None:
     # A hopping child is forever handing over to a child of its own, as a daemon does once.
-    while not select.select([0], [], [], 0.01 if manner == "hopping-child" else None)[0]:
-        if os.fork():
+    hops = manner == "hopping-child"
+    while not select.select([0], [], [], 0.01 if hops else 0.05)[0]:
+        record(folder, client, time.monotonic(), "sure")
+        if hops and os.fork():
             os._exit(0)
     record(folder, client, time.monotonic(), "ended")
 

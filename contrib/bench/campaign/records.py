@@ -17,7 +17,7 @@ class Run:
     token: int = 0
     ids: tuple[str, ...] = ()
     met: list[tuple[str, int]] = field(default_factory=list)  # (lock, client that was still there)
-    sure: float = 0  # a block's latest instant at which `lost` was false
+    sure: float = 0  # its latest sign of life; for a block, with `lost` still false
 
 
 @dataclass
