@@ -60,7 +60,7 @@ class Checker:
         return any(fault.victim is visit or is_hit(fault) for fault in begun)
 
     def _meetings(self) -> Iterator[tuple[str, int, int]]:
-        """A lock, one who got it, and one who was still in its seat or gave a sign of life later."""
+        """A lock, one who got it, and one still in its seat or with a later sign of life."""
         for client, run in self.runs.items():
             for lock_id, other in run.met:
                 yield lock_id, client, other

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 SABOTAGES = {
     # A program that ignores SIGTERM outlives its lock.
-    "exclusion": ("self._family.kill()", "self._dismissed = True"),
+    "exclusion": ("self._kill()", "self._dismissed = True"),
     # The counter runs backwards.
     "tokens": (
         "CREATE SEQUENCE releasetools_mutex_tokens",
