@@ -15,7 +15,7 @@ QUICK = {
     "test_programs.py": "owns_the_streams|exit_codes|arrives_once|killing",
     "test_python.py": "threads.*sqlite|pools|bad_arguments",
     "test_queue.py": "in_order.(sqlite|server)",
-    "test_rules.py": "^(?!.*-[1-9])",
+    "test_simulation.py": "with_every_feature",
     "test_urls.py": EVERY,
 }
 
