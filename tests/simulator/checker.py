@@ -119,7 +119,7 @@ class Checker:
                     self.fail("one holder", job, f"renewed {held}, which was not its to renew")
                 if held.told <= now:
                     self.fail("break", job, f"renewed {held} after it was told to stop")
-            held.expires = lock.expires
+            held.expires = max(lock.expires, min(held.expires, now))  # the past stays as it was
         for lock in reply.changed:
             held = self._ledger.acquisitions[lock.id, lock.created]
             held.idle &= not renewal.starts
@@ -129,7 +129,8 @@ class Checker:
 
     def _revoke(self, job, now, reply, locks, ending, seen):
         for lock in reply.state.locks:
-            self._ledger.acquisitions[lock.id, lock.created].expires = lock.expires
+            held = self._ledger.acquisitions[lock.id, lock.created]
+            held.expires = max(lock.expires, min(held.expires, now))
         for lock in reply.changed:
             self._ledger.acquisitions[lock.id, lock.created].told = now
 

@@ -77,12 +77,10 @@ class MemoryStore(mutex._Store):
             yield lock
 
     def _enqueue(self, request):
-        waiter = mutex._as_waiter(request, self._clock())
-        earlier = self._waiters.get(request.attempt)
-        if earlier and earlier.rival:
-            waiter = earlier._replace(lapses=waiter.lapses)
-        elif earlier:
-            waiter = waiter._replace(since=earlier.since)
+        if earlier := self._waiters.get(request.attempt):
+            waiter = mutex._requeued(self._state(()), request, earlier)
+        else:
+            waiter = mutex._as_waiter(request, self._clock())
         self._waiters[request.attempt] = waiter
         if request.priority and not earlier:
             self._waiters = dict(sorted(self._waiters.items(), key=lambda it: -it[1].priority))
