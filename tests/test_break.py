@@ -32,7 +32,7 @@ def test_a_program_has_stopped_before_the_next_one_starts(anywhere):
     waiter = successor(anywhere, [pid], "x")
     breaking = anywhere.run(*BREAK)
     assert not alive(pid)
-    assert "Waiting for 'alice'" in breaking.stderr and "its program" in breaking.stderr
+    assert "Waiting for the program of 'alice'" in breaking.stderr
     assert holder.wait() == 4 and "cleaned up" in holder.stdout
     assert "broken by carol (hung since noon)" in holder.stderr
     assert (waiter.wait(), waiter.stdout) == (0, "alone\n")
@@ -106,7 +106,7 @@ def test_max_wait_gives_up_and_now_frees_at_once(anywhere):
     expiry = status(anywhere)["lock"]["expiresAt"]
     assert anywhere.json(*BREAK, "-w", "0", code=4)["outcome"] == "pending"
     again = anywhere.run("break", "x", "-o", "dave", "-r", "me too", "-w", "0", code=4)
-    assert "still held by 'alice'" in again.stderr and expiry in again.stderr
+    assert all(text in again.stderr for text in ("still held", "'alice'", expiry))
     assert status(anywhere)["lock"]["brokenBy"] == "carol"
 
     forced = anywhere.run(*BREAK, "--now")
