@@ -5236,7 +5236,9 @@ class _Wait:
         held = _already_held(state, request)[: request.need]
         if len(held) == request.need:
             entering = any(lock.attempt != request.attempt for lock in held)
-            return store.extend(held, _entry_into(request)._replace(reenter=entering))
+            reply = store.extend(held, _entry_into(request)._replace(reenter=entering))
+            # Of a pool, that reply shows only the id that has just been lost.
+            return reply if reply.changed or not request.ids[1:] else store.look(request.ids, False)
         plan = _plan(state, request)
         if plan is None:
             return None
@@ -6540,7 +6542,7 @@ if sys.platform != "win32":
             reached = self._first_group if delivered else None
             if number in _stop_signals() or not self._pid:
                 self._signal = number
-                self._family.members()  # noted now, while the program still links them
+                self._until_kill(self._family.members)  # noted while the program still links them
                 if self._pid and self._group:
                     reached = self._group
                     _send(-self._group, number)
@@ -6553,17 +6555,21 @@ if sys.platform != "win32":
             """Stops what the program left. Those that got its signal are already on their way."""
             self._sweep_until = _clock() + _SWEEP_GRACE
             if not self._stopping:
-                self._family.terminate(
-                    lambda process: (
-                        process.group == self._signalled_group
-                        and not process.ignored >> (self._signal - 1) & 1
-                    )
-                )
+                self._until_kill(lambda: self._family.terminate(self._has_been_told))
+
+        def _has_been_told(self, process: _Process) -> bool:
+            reached = process.group == self._signalled_group
+            return reached and not process.ignored >> (self._signal - 1) & 1
+
+        def _until_kill(self, search: Callable[[], object]) -> None:
+            """Finding the family is slow on a busy machine, and must not delay the kill."""
+            with contextlib.suppress(TimeoutError):
+                _in_background(search)(min(self._kill_at - _clock(), 3600))
 
         def order_stop(self, grace: float) -> None:
             self._kill_at = min(self._kill_at, _clock() + grace)
             if not self._stopping and _clock() < self._kill_at:
-                self._family.terminate()
+                self._until_kill(self._family.terminate)
             self._stopping = True
 
         def order_gone(self) -> None:
@@ -6586,8 +6592,7 @@ if sys.platform != "win32":
             return False
 
         def _kill(self) -> None:
-            # Finding the family is slow on a busy machine. On Linux that can come second, since
-            # the orphans of those whom we kill first stay ours.
+            # On Linux the search can come second, since the orphans of those we kill stay ours.
             if sys.platform == "linux" and self._group:
                 _send(-self._group, signal.SIGKILL)
             if sys.platform == "linux" and self._pid and not self._exited:
@@ -10837,6 +10842,8 @@ class _ServerControl:
         if not health:
             kind = ConfigError if process.returncode == ConfigError.exit_code else MutexError
             raise kind(f"the server did not start: {''.join(remarks[-1:]) or 'it was killed'}")
+        if health["pid"] != process.pid and sys.platform != "win32":  # there it may be a launcher
+            process.kill()  # or it could take the port later, when the winner is stopped
         for remark in remarks if health["pid"] == process.pid else ():
             self._console.warn(remark.removeprefix("warning: "))
         self._console.say(f"Started {self._client.name}, pid {health['pid']}")

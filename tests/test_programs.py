@@ -165,6 +165,18 @@ def test_freezing_mutex_stops_the_family_before_the_next_holder_starts(queued):
     assert queued.json("status", "x")["lock"] == successor
 
 
+@pytest.mark.parametrize("queued", ["postgres"], indirect=True)
+def test_a_slow_search_for_the_family_does_not_delay_the_kill(queued):
+    slow = "import mutex, time; mutex._processes = lambda: time.sleep(30) or (); mutex.main()"
+    command, queued.command = queued.command, [sys.executable, "-c", slow]
+    wrapper = queued.start("lock", "x", "-e", "9", "--", *WORKER, "program", "stubborn")
+    queued.command, pid = command, pid_of(queued, "program")
+    guard = parent_of(pid)
+    wrapper.signal(signal.SIGSTOP)
+    assert successor_sees(queued, [pid]) == []
+    os.kill(guard, signal.SIGKILL)
+
+
 def test_a_lock_broken_by_hand_stops_the_family_however_long_the_lease(local):
     wrapper = local.start("lock", "x", "-e", "7d", "--", *FAMILY)
     pids = family_pids(local)

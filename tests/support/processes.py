@@ -7,10 +7,12 @@ import time
 
 def until(condition, seconds=45):
     """Returns the first true value of condition()."""
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
+    deadline = started + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(0.02)
+        # Ever less often, since a condition that runs a command would keep a core busy.
+        time.sleep(min(0.02 + (time.monotonic() - started) / 5, 0.2))
     return value
 
 
