@@ -17,7 +17,8 @@ if [ -z "$python" ]; then
   exit 1
 fi
 
-job=mutex-$GITHUB_RUN_ID-${GITHUB_RUN_ATTEMPT:-1}-$GITHUB_JOB
+# The uses in a job read each other's files. The 2 is their format, which release 1.0.0 cannot read.
+job=mutex-format2-$GITHUB_RUN_ID-${GITHUB_RUN_ATTEMPT:-1}-$GITHUB_JOB
 mkdir -p "$RUNNER_TEMP/$job"
 step=$(mktemp -d "$RUNNER_TEMP/$job/step-XXXXXX")
 
