@@ -21,7 +21,7 @@ inputs:
   scope:
     description: "job, or run to hold the lock across all the jobs of this workflow run. Default: job."
   fencing-token:
-    description: "With scope: run, the first job's output of that name. The step fails unless that acquisition still stands."
+    description: "With scope: run, the first job's output of that name. The step fails unless that acquisition still stands. With break, the one acquisition to end."
   reason:
     description: "Why, for whoever finds the lock held. break and freeze need it."
   owner:

@@ -11,7 +11,7 @@ from mutex import __version__
 from support.act import copy_action
 from support.postgres import PASSWORD, refuse_releases, sql
 from support.processes import until
-from support.runner import BASH, Log, Runner
+from support.runner import BASH, Log, Runner, locks
 from support.slack import Slack
 
 HOSTILE = '::error::x ##[error]y "$(touch pwned)" `touch pwned` \'@all <!channel> %0A é🔒'
@@ -37,10 +37,6 @@ def on_refs(tmp_path, cli, github):
     cli.use(github.url).env.update(github.env)
     with Runner(tmp_path, github) as jobs:
         yield jobs
-
-
-def locks(cli):
-    return {record["id"]: record for record in cli.json("list")["locks"]}
 
 
 def owners(cli):
@@ -86,7 +82,7 @@ def test_a_lock_on_defaults(runner, cli):
 
 
 BAD_INPUTS = {
-    "id: a": "input command is missing",
+    "reason: why": "input command is missing",
     "lock_name: a": "input action is missing",
     "command: lock, id: ' '": "input id is missing",
     "action: acquire": "input lock_name is missing",
@@ -112,6 +108,18 @@ BAD_INPUTS = {
     'command: lock, any: "s1 # main\\ns2"': "reads as YAML",
     "command: lock, any: '[db]'": "reads as YAML",
     "command: lock, any: '\"db\"'": "reads as YAML",
+    "id: a, shared: yes": "input shared must be true or false",
+    "id: a, shared: true, slots: 2": "shared",
+    "id: a, priority: 10": "priority",
+    "id: a, supersede: new": "supersede",
+    "id: a, min-hold: never": "min-hold",
+    "id: a, scope: workflow": "input scope must be",
+    "id: a, scope: run, owner: me": "owner",
+    "id: a, scope: run, auto-release: true": "auto-release",
+    "id: a, scope: run, shared: true": "shared",
+    "id: a, scope: run, fencing-token: first": "fencing-token",
+    "command: break, id: a": "reason",
+    "command: freeze, id: a": "reason",
     "command: unlock, id: a, slots: 2": "need the input owner",
     "action: acquire, lock_name: a, stale_threshold: -5": "input stale_threshold must be",
     "action: acquire, lock_name: a, command: unlock": "command and action contradict",
@@ -380,10 +388,11 @@ def test_an_unlock_step_ends_the_renewer_and_the_automatic_release(runner, cli):
     assert list(locks(cli)) == ["a"]
 
 
-def test_an_unlock_after_a_malformed_lock_step_frees_nothing(runner, cli):
+@pytest.mark.parametrize("command", ["lock", ""])
+def test_an_unlock_after_a_malformed_lock_step_frees_nothing(runner, cli, command):
     cli.run("lock", "a", "-e", "1h")
     job = runner.job()
-    job.use("command: lock, id: a, max-wait: soon", ok=False)
+    job.use("id: a, max-wait: soon", ok=False, command=command)
     job.use("command: unlock, id: a")
     assert list(locks(cli)) == ["a"]
 
@@ -397,7 +406,7 @@ def test_another_jobs_unlock_spares_a_running_job_unless_it_names_the_owner(runn
     assert other.use("command: unlock, id: b, owner: ci").status == "released"
     assert list(locks(cli)) == ["a"]
     assert "lost the lock 'b'" in holder.use("command: check, id: b", ok=False).errors
-    assert "'b': it had been unlocked by hand" in holder.end().warnings
+    assert "'b': it was unlocked by hand, by octocat" in holder.end().warnings
 
 
 def test_another_jobs_unlock_spares_a_running_program_and_a_job_with_no_expiry(runner, cli):
@@ -463,7 +472,7 @@ def test_the_rest_are_still_renewed_when_one_of_several_is_unlocked(on_postgres,
     cli.run("unlock", "a")
     await_renewal(database, "b")
     await_renewal(database, "b")
-    assert "'a': it had been unlocked by hand" in job.end().warnings
+    assert "'a': it was unlocked by hand" in job.end().warnings
     assert locks(cli) == {}
 
 

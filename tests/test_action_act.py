@@ -18,7 +18,7 @@ GATE = 'echo "at the gate"; until [ -e "$SHARED/go" ]; do sleep 0.2; done'
 def act(tmp_path, github, database, cli):
     cli.use(database)
     with Act(tmp_path, github, MUTEX_DATABASE_URL=database) as repository:
-        for script in ("build", "deploy", "migrate"):
+        for script in ("build", "deploy", "migrate", "report", "test"):
             line = f'echo {script} "$@" $FENCING_TOKEN >>"$SHARED/ran"'
             repository.write(f"{script}.sh", f"#!/bin/sh\n{line}\n")
         (repository.shared / "ran").touch()
@@ -194,10 +194,49 @@ def test_recipe_two_things_at_once(act, cli):
     assert (ran(act), held(cli)) == (["migrate"], {})
 
 
-def test_recipe_one_lock_across_several_jobs(act, cli):
+def test_recipe_one_lock_for_a_whole_run(act, cli, github):
+    act.run(recipe("Pipeline"), "workflow_dispatch")
+    assert ran(act) == ["deploy staging", "test staging"]
+    assert "/runs/1/" in held(cli)["staging"]
+    github.runs.finish(1)
     act.write("deploy.sh", f"#!/bin/sh\n{GATE}\n")
     run = act.start(recipe("Pipeline"), "workflow_dispatch").said("| at the gate")
-    assert held(cli) == {"staging": "run-1"}
+    cli.run("break", "staging", "-r", "intruding", "--now")
+    open_gate(act)
+    run.end(ok=False)
+    assert (len(ran(act)), held(cli)) == (2, {})
+
+
+def test_recipe_deploy_only_the_newest_commit(act, cli):
+    holder = cli.hold("production")
+    older = act.start(recipe("Newest")).said("Waiting for")
+    newer = act.start(recipe("Newest"), "workflow_dispatch").said("Waiting for")
+    older.end()
+    assert ran(act) == []
+    holder.finish()
+    newer.end()
+    assert ran(act) == ["deploy production"]
+
+
+def test_recipe_readers_and_a_writer(act, cli):
+    act.write("test.sh", f"#!/bin/sh\n{GATE}\n")
+    run = act.start(recipe("Test"))
+    until(lambda: run.stdout.count("| at the gate") == 2)
+    cli.run("try-lock", "db", code=4)
     open_gate(act)
     run.end()
     assert held(cli) == {}
+
+
+def test_recipe_on_call(act, cli):
+    inputs = {"command": "freeze", "id": "prod/*", "reason": "holidays"}
+    act.run(recipe("On call"), "workflow_dispatch", {"inputs": inputs})
+    assert "holidays" in cli.run("try-lock", "prod/api", code=4).stderr
+    act.run(recipe("On call"), "workflow_dispatch", {"inputs": {**inputs, "command": "thaw"}})
+    cli.run("try-lock", "prod/api")
+
+
+def test_recipe_once_an_hour(act):
+    for _ in range(2):
+        act.run(recipe("Report"))
+    assert ran(act) == ["report"]

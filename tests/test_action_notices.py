@@ -64,6 +64,47 @@ def test_near_misses_strangers_and_a_removed_label_do_not_skip(runner, github):
     assert use.status == "locked" and "Ignoring SKIP_MUTEX from mallory" in use.text
 
 
+@pytest.mark.parametrize("place", ["description", "comment"])
+@pytest.mark.parametrize(("role", "status"), [("maintain", "skipped"), ("triage", "locked")])
+def test_who_looks_like_a_stranger_may_skip_only_with_write_access(
+    runner, github, place, role, status
+):
+    """GitHub shows a private member of the organisation as NONE."""
+    github.collaborators.roles["pat"] = role
+    event = github.pulls.open(7, "SKIP_MUTEX" * (place == "description"), [], "pat", "NONE")
+    if place == "comment":
+        github.pulls.comment(7, "SKIP_MUTEX", "pat", "NONE")
+    use = runner.job(event).use(QUIET_LOCK)
+    assert (use.status, "Ignoring SKIP_MUTEX" in use.text) == (status, status == "locked")
+
+
+@pytest.mark.parametrize("failing", ["/", "/collaborators/"])
+def test_a_strangers_description_does_not_skip_when_github_cannot_be_asked(runner, github, failing):
+    event = github.pulls.open(7, "SKIP_MUTEX", login="mallory", association="CONTRIBUTOR")
+    github.inject(fail(), lambda request: failing in request.path, math.inf)
+    assert runner.job(event).use(QUIET_LOCK).status == "locked"
+
+
+def test_a_removed_label_is_seen_with_read_access_to_pull_requests_alone(runner, github):
+    job = runner.job(github.pulls.open(7, labels=["SKIP_MUTEX"]))
+    job.token = github.token_with(pull_requests="read")
+    github.pulls.open(7)
+    use = job.use(QUIET_LOCK)
+    assert use.status == "locked" and not use.warnings
+
+
+def test_a_failure_to_read_the_labels_is_not_hidden(runner, github):
+    github.inject(fail(), lambda request: "/pulls/" in request.path, math.inf)
+    assert "could not read" in runner.job(EVENT).use(QUIET_LOCK).warnings
+
+
+def test_skip_mutex_does_not_keep_a_close_job_from_freeing_a_pools_lock(runner, github, cli):
+    cli.run("lock", "s2", "-o", "pr-7", "-e", "7d")
+    job = runner.job(github.pulls.open(7, labels=["SKIP_MUTEX"]))
+    assert job.use('command: unlock, any: "s1\\ns2", owner: pr-7').status == "released"
+    assert held(cli) == []
+
+
 def test_a_hidden_hint_an_unticked_box_and_a_quotation_do_not_skip(runner, github):
     template = "<!-- To skip,\r\nwrite SKIP_MUTEX here -->\r\n- [ ] SKIP_MUTEX\r\n"
     github.pulls.open(7, template)
@@ -185,7 +226,7 @@ def test_silent_services_do_not_hold_up_a_hand_off(runner, github, slack):
     assert waiting.wait().status == "locked"
     # A step that had called either service itself would have timed out, and warned.
     assert not unlocked.warnings and not slack.messages and not github.pulls.comments(7)
-    assert not any(request.path.endswith("/issues/7") for request in github.requests[asked:])
+    assert not any(request.path.endswith("/pulls/7") for request in github.requests[asked:])
 
 
 def test_a_notice_does_not_need_the_event_file_that_the_runner_keeps_rewriting(runner, github):

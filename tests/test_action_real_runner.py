@@ -5,8 +5,11 @@ import json
 import pytest
 
 from support.act import ACTION
+from support.cli import ROOT
+from support.old import released_file
 from support.processes import until
 from support.real_runner import Machine, copy_for_this_runner
+from support.runner import load, locks
 
 # Says that it has begun, and runs until the test lets it go.
 GATE = {"run": 'touch "$SHARED/at-the-gate"; until [ -e "$SHARED/go" ]; do sleep 0.1; done'}
@@ -29,10 +32,6 @@ def mutex(database):
         return {"uses": uses, "with": given}
 
     return step
-
-
-def locks(cli):
-    return {record["id"]: record for record in cli.json("list")["locks"]}
 
 
 def reach_gate(machine, job):
@@ -84,6 +83,18 @@ def test_remote_vendored_and_nested_uses_are_all_given_back_after_a_failure(mach
     assert locks(cli) == {}
 
 
+def test_release_1_0_0_works_in_the_same_job(machine, mutex, cli):
+    old = machine.actions["OWNER/mutex@v1.0.0"] = machine.root / "old"
+    (old / "contrib/post-step").mkdir(parents=True)
+    parts = [f"contrib/post-step/{name}" for name in ("action.yml", "hook.cjs", "prepare.sh")]
+    for name in ("action.yml", "mutex.py", *parts):
+        (old / name).write_bytes(released_file(name).replace(b"using: node24", b"using: node20"))
+    steps = [mutex("a", "OWNER/mutex@v1.0.0"), mutex("b"), mutex("c", "OWNER/mutex@v1.0.0")]
+    steps += [mutex("a", "OWNER/mutex@v1.0.0", command="unlock"), mutex("d")]
+    assert machine.start({"steps": steps}).end("succeeded").count("Released '") == 4
+    assert locks(cli) == {}
+
+
 def test_a_cancelled_job_leaves_the_queue_and_gives_back_what_it_holds(machine, mutex, cli):
     cli.run("lock", "b", "-o", "alice", "-e", "1h")
     wipe = {"run": "find . -mindepth 1 -delete"}
@@ -122,3 +133,12 @@ def test_a_pod_that_shares_no_disk_with_its_runner_has_its_post_step(machine, mu
     open_gate(machine)
     assert "Released 'a'" in job.end("succeeded")
     assert locks(cli) == {}
+
+
+@pytest.mark.parametrize("name", ["update-refs", "steering"])
+def test_a_job_of_the_smoke_workflow_passes(machine, github, name):
+    job = load((ROOT / ".github/workflows/smoke.yml").read_text())["jobs"][name]
+    copy_for_this_runner(machine.workspace)
+    steps = [step for step in job["steps"] if "checkout" not in step.get("uses", "")]
+    machine.start({**job, "steps": steps}).end("succeeded")
+    assert github.refs("refs/locks/") == {}

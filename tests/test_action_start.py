@@ -13,7 +13,9 @@ from support.runner import BASH, Runner
 @pytest.fixture
 def job(tmp_path):
     with Runner(tmp_path, MUTEX_DATABASE_URL=f"sqlite://{tmp_path}/locks.db") as runner:
-        yield runner.job()
+        job = runner.job()
+        job.precompiled = False
+        yield job
 
 
 def test_later_starts_in_a_job_run_from_bytecode(job):

@@ -87,7 +87,8 @@ class Act:
         argv += ["--no-cache-server", "--cache-server-addr", "127.0.0.1"]
         argv += ["--artifact-server-addr", "127.0.0.1", "--container-daemon-socket", "-"]
         argv += ["--concurrent-jobs", "4"]
-        for name, value in {**self.env, "GITHUB_RUN_ID": len(self._runs) + 1}.items():
+        numbers = dict.fromkeys(["GITHUB_RUN_ID", "GITHUB_RUN_NUMBER"], len(self._runs) + 1)
+        for name, value in {**self.env, **numbers}.items():
             argv += ["--env", f"{name}={value}"]
         # In a file: act passes its own environment on to the steps.
         (folder / "secrets.yml").write_text(json.dumps(self.secrets))

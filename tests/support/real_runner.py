@@ -123,6 +123,7 @@ class Machine:
             "run_id": str(run or self._runs),
             "run_number": str(run or self._runs),
             "run_attempt": "1",
+            "sha": self._github.source_commit,
             "event_name": "push",
             "event": {},
         }

@@ -8,13 +8,16 @@ Nothing is masked in the logs, so a test sees any secret that is printed.
 """
 
 import contextlib
+import functools
 import json
 import os
+import py_compile
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import uuid
 from pathlib import Path
@@ -35,6 +38,15 @@ def load(text):
 
 
 MANIFEST = load((ROOT / "action.yml").read_text())
+
+
+@functools.cache
+def bytecode():
+    """Of mutex.py. Python checks it against the source's hash, and compiles any other copy."""
+    with tempfile.TemporaryDirectory() as folder:
+        checked = py_compile.PycInvalidationMode.CHECKED_HASH
+        made = py_compile.compile(ROOT / "mutex.py", f"{folder}/pyc", invalidation_mode=checked)
+        return Path(made).read_bytes()
 
 
 def evaluate(expression, context):
@@ -151,6 +163,10 @@ class Use(Log):
         job = self._job
         env = {**self._env, **expand(spec.get("env", {}), self._context)}
         env["GITHUB_ACTION_PATH"] = job.action
+        if job.precompiled and "MUTEX_START" in env:
+            cache = (job.temp / env["MUTEX_START"]).with_name("__pycache__")
+            if not any(cache.iterdir()):
+                (cache / f"mutex.{sys.implementation.cache_tag}.pyc").write_bytes(bytecode())
         if "run" in spec:
             assert spec["shell"] == "bash" and "${{" not in spec["run"]
             script = job.temp / f"{uuid.uuid4()}.sh"
@@ -204,6 +220,8 @@ class Job:
         self.event = self.temp / "event.json"
         self.event.write_text(json.dumps(event))
         self.token, self.steps, self.posts = token, [], []
+        # Compiling is most of what a job costs. Benchmarks, which run outside pytest, must pay it.
+        self.precompiled = "PYTEST_CURRENT_TEST" in os.environ
         self.env = {
             **env,
             "GITHUB_WORKSPACE": self.workspace,
@@ -243,6 +261,10 @@ class Job:
 
     def renewers(self):
         return [pid for pid, line in self.processes().items() if "--action renew" in line]
+
+
+def locks(cli):
+    return {record["id"]: record for record in cli.json("list")["locks"]}
 
 
 def processes_in(folder):
