@@ -1,0 +1,1 @@
+"""mutex on Windows' own Python, under Wine. tests/windows runs these."""
