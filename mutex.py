@@ -3435,7 +3435,8 @@ class _PostgresStore(_Store):
               WHERE attempt = ANY({_sql(attempts)}) AND need > 0
               RETURNING attempt, arrival, ids, need),
             edges AS MATERIALIZED (SELECT ids, need, (SELECT arrival FROM releasetools_mutex_queue q
-                WHERE q.ids && kinds.ids AND q.need > 0 AND lapses_at > now ORDER BY arrival
+                WHERE q.ids && kinds.ids AND q.need > 0
+                  AND (lapses_at > now OR attempt IN (SELECT attempt FROM kept)) ORDER BY arrival
                 OFFSET {_FRONT} * cardinality(kinds.ids) / kinds.need LIMIT 1) AS edge
               FROM {_PG_CLOCK}, (SELECT DISTINCT ids, need FROM kept) kinds)
             SELECT attempt FROM kept JOIN edges USING (ids, need) WHERE arrival >= edge;"""
