@@ -11,11 +11,11 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@v5
         with:
           fetch-depth: 0 # the tests run release 1.0.0 from history
       - uses: mamba-org/setup-micromamba@v2
-      - run: sudo apt-get update && sudo apt-get install -y pgbouncer
+      - run: sudo apt-get update && sudo apt-get install -y pgbouncer fakeroot wine wine64
       - run: .ci/run

@@ -35,7 +35,7 @@ jobs:
         with:
           fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
-      - run: sudo apt-get update && sudo apt-get install -y pgbouncer
+      - run: sudo apt-get update && sudo apt-get install -y pgbouncer fakeroot wine wine64
       - run: |
           git config user.name 'github-actions[bot]'
           git config user.email '41898282+github-actions[bot]@users.noreply.github.com'

@@ -43,7 +43,7 @@ def test_break_stops_the_family_before_the_next_program_starts(windows, workers)
 
 
 def test_a_lost_lock_stops_the_family(windows, workers):
-    holder = windows.start("lock", "x", "-e", "9", *workers.program("family"))
+    holder = windows.start("lock", "x", *workers.program("family"))
     family = workers.family()
     windows.run("break", "x", "--now", "-r", "at once")
     assert holder.wait() == 4
@@ -51,9 +51,7 @@ def test_a_lost_lock_stops_the_family(windows, workers):
 
 
 def test_a_lease_that_is_not_renewed_stops_the_family(windows, workers):
-    options = ["-e", "12", "--no-renew", "--on-lost", "stop"]
-    holder = windows.start("lock", "x", *options, *workers.program("family"))
-    family = workers.family()
+    holder, family = start_timed(windows, workers, "--no-renew", "--on-lost", "stop", "-e")
     windows.start("lock", "x", *workers.program())
     workers.next()
     assert stopped(family)
@@ -97,8 +95,7 @@ def test_what_a_finished_program_leaves_runs_on(windows, workers):
 
 def test_a_frozen_mutex_stops_the_family_only_when_it_wakes(windows, workers):
     """The limit that windows.md states: there is no second process to keep the deadline."""
-    holder = windows.start("lock", "x", "-e", "6", *workers.program("family"))
-    family = workers.family()
+    holder, family = start_timed(windows, workers, "-e")
     holder.signal(signal.SIGSTOP)
     until(lambda: not held(windows))
     assert all(member.answers() for member in family)
