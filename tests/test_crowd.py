@@ -166,3 +166,15 @@ def test_past_its_limit_a_server_refuses_new_waiters_and_serves_everyone_else(bu
         client.lock("free").acquire().release()
         server.call("leave", request=waiting_request("0"))
     assert sleep("newcomer")["ok"]
+
+
+def test_a_crowd_whose_places_lapsed_in_a_stall_is_not_all_sent_to_look(busy, database):
+    server = TeamServer(busy)
+    stand_in_line(database, "deploy", 80)
+    sql(database, f"UPDATE {QUEUE} SET lapses_at = since")
+    with contextlib.ExitStack() as stack:
+        for (attempt,) in sql(database, f"SELECT attempt FROM {QUEUE} ORDER BY arrival"):
+            arguments = {"request": waiting_request(attempt), "seconds": 3}
+            last = stack.enter_context(server.connect())
+            last.sendall(server.line(3, "pause_far", {"arguments": arguments, "format": 2}))
+        assert json.loads(last.recv(1000))["result"] is True
