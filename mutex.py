@@ -19,8 +19,9 @@ Why there is never a second holder
 3. A holder counts its lease from before it sent the last write that was confirmed (_deadline), so
    its own deadline comes first. Nobody shortens a lease that work is counting on.
 4. A wrapped program is stopped by that deadline, by a guard that waits for nothing (_Guard).
-5. A break forbids renewal and leaves the expiry alone. So the lock passes on only when its holder
-   lets go, or when 3 and 4 have stopped it. Only `break --now` and `unlock` cut that short.
+5. A break forbids renewal and leaves the expiry alone. So the lock passes on only when all known
+   work under it has let go, or when 3 and 4 have stopped it. Only `break --now`, `unlock` and the
+   end of the workflow run that owns it cut that short.
 6. Tokens come from a counter that moves in the write that grants.
 
 Release 1.0.0 and releasetools/mutex know one row an id, and nothing else excludes them. Readers,
@@ -323,6 +324,7 @@ class _Lock(NamedTuple):
     renewed: int | None = None
     ending: _Ending | None = None  # it has been told to stop, and cannot be renewed
     cover: int | None = None  # the `created` of the row that it stands behind
+    for_run: bool = False  # it is over when the workflow run that owns it is
 
     @property
     def pin(self) -> tuple[str, int]:
@@ -349,6 +351,7 @@ class _Request(NamedTuple):
     work: tuple[_Work, ...] | None = None
     parents: tuple[tuple[str, int], ...] = ()  # the pins of the locks that it runs under
     frozen: tuple[str, ...] = ()  # ids that it cannot take for now, and so does not queue for
+    for_run: bool = False
 
 
 class _Rival(NamedTuple):
@@ -1114,6 +1117,7 @@ def _granted(request: _Request, lock_id: str, created: int, expires: int, token:
         rank=request.rank,
         caller=request.caller,
         work=request.work,
+        for_run=request.for_run,
     )
 
 
@@ -1434,6 +1438,7 @@ _LOCK = _LockLayout(
     renewed=_INSTANT,
     ending=_ENDING,
     cover=_INSTANT,
+    for_run=_BOOLEAN,
 )
 _REQUEST = _Layout(
     _Request,
@@ -1456,6 +1461,7 @@ _REQUEST = _Layout(
     work=_many(_WORK, 0, 1),
     parents=_many(_PIN),
     frozen=_IDS,
+    for_run=_BOOLEAN,
 )
 _WAITER = _Layout(
     _Waiter,
@@ -4768,7 +4774,9 @@ class _Locks:
             if taken := tuple(lock for lock in state.locks if lock.attempt == request.attempt):
                 state = store.drop(taken, _RELEASED).state
             if entered := tuple(
-                it for it in state.locks if set(it.work or ()) & {*(request.work or ())}
+                it
+                for it in state.locks
+                if request.attempt in (work.attempt for work in it.work or ())
             ):
                 state = store.extend(entered, _Renewal(ends=request.attempt)).state
             self.pass_on(state)
@@ -4852,7 +4860,10 @@ class _Locks:
         if own and not (keep or holds_on):
             own, loss = self.release(own, until)
             if lent := tuple(lock for lock in own if not lock.reentered):
-                self.log.warn(f"work that inherited '{lent[0].id}' is still running; stopping it")
+                self.log.warn(
+                    f"work that inherited '{lent[0].id}' is still running, or was killed; the lock "
+                    "passes on when that has stopped, or else when its lease ends"
+                )
                 self.persist(lambda: self.store.revoke(lent, _OUTLIVED), until)
         hold = _expiry(max(lock.created for lock in own), claim.min_hold) if holds_on else None
         over = _Renewal(0, False if request.renewing else None, ends=request.attempt, until=hold)
@@ -6564,7 +6575,7 @@ if sys.platform != "win32":
 
         def _until_kill(self, search: Callable[[], object]) -> None:
             """Finding the family is slow on a busy machine, and must not delay the kill."""
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError, RuntimeError):  # there may be no thread to have
                 _in_background(search)(min(self._kill_at - _clock(), 3600))
 
         def order_stop(self, grace: float) -> None:
@@ -7100,7 +7111,8 @@ def _pending_text(pending: Sequence[_Lock]) -> str:
     if lock.work is None:
         return f"the lease of {who} to end, at {end}"
     answer = f"the program of {who} to stop" if _has_program(lock) else f"{who} to let go"
-    return answer + (end and f", or else for the lease to end, at {end}")
+    endless = "; it never expires, so if that is dead, use --now"
+    return answer + (f", or else for the lease to end, at {end}" if end else endless)
 
 
 def _cannot_run_text(name: str, number: int) -> str:
@@ -9915,6 +9927,8 @@ class _FinishedRuns(_Observer):
     def __init__(self, locks: _Locks) -> None:
         self._locks = locks
         self._asked: dict[str, float] = {}  # when, by owner
+        self._over: set[str] = set()
+        self._told: dict[tuple[str, int], float] = {}
 
     def _is_over(self, owner: str, interval: float) -> bool:
         # Only ids come from the stored text. The token goes to the configured API alone.
@@ -9934,15 +9948,21 @@ class _FinishedRuns(_Observer):
         known = answer.status == 200 and isinstance(answer.body, dict)  # 403 and 404 mean unknown
         return known and answer.body.get("status") == "completed"
 
+    def _is_still(self, lock: _Lock, ending: _Ending) -> bool:
+        """A program that inherited the lock is told to stop, and gets as long as from unlock."""
+        if _has_program(lock) and lock.pin not in self._told:
+            self._locks.persist(lambda: self._locks.store.revoke((lock,), ending))
+            self._told[lock.pin] = _clock()
+        return not _has_program(lock) or _clock() > self._told[lock.pin] + _UNLOCK_GRACE
+
     def clears_way(self, claim: _Claim) -> bool:
         interval = 15 if _turns(claim.state, claim.request) <= 3 else 120  # for the quota's sake
-        holders = _holders(claim.state)
-        owners = {lock.owner for lock in holders if lock.owner and lock.token}
-        over = {owner for owner in owners if self._is_over(owner, interval)}
-        if not over:
-            return False
+        holders = [lock for lock in _holders(claim.state) if lock.for_run]
+        owners = {lock.owner for lock in holders if lock.owner}
+        self._over |= {owner for owner in owners - self._over if self._is_over(owner, interval)}
         ending = _Ending("unlocked", _signature(), "its run had finished")
-        dropped = self._locks.drop(tuple(it for it in holders if it.owner in over), ending).changed
+        over = tuple(it for it in holders if it.owner in self._over and self._is_still(it, ending))
+        dropped = self._locks.drop(over, ending).changed if over else ()
         for lock in dropped:
             self._locks.log.say(f"Freed '{lock.id}', since the run {lock.owner} has finished")
         return bool(dropped)
@@ -10089,7 +10109,11 @@ class _Action:
         caller = _Caller(_user_name(), None, _remark(os.environ.get("GITHUB_WORKFLOW")))
         order = _build_order(inputs.options, caller, stoppable=False)
         parents = tuple(map(_pin_of, self._step.job_locks()))
-        return order._replace(request=order.request._replace(renewing=order.renew, parents=parents))
+        return order._replace(
+            request=order.request._replace(
+                renewing=order.renew, parents=parents, for_run=inputs.for_run
+            )
+        )
 
     def _lock(self, inputs: _Inputs) -> None:
         step, workflow, order = self._step, self._workflow, self._order(inputs)
@@ -10215,8 +10239,10 @@ class _Action:
         self._output_held(holding[0][1].locks)
 
     def _unlock(self, inputs: _Inputs) -> None:
-        # A job that only unlocks, and names whose lock, can free no stranger's: it is not skipped.
-        closes = inputs.request.owner and not self._tried(inputs)
+        # A job that only frees its owner's part of a pool, or its own run's lock, is not skipped.
+        request = inputs.request
+        is_own = inputs.for_run or (request.owner and request.need < len(request.ids))
+        closes = is_own and not self._tried(inputs)
         if not (closes or self._step.job_locks()) and self._skipped(inputs):
             return
         if inputs.for_run and not self._holding(inputs):
@@ -11055,14 +11081,9 @@ class _Commands:
         if keeper.loss and not reported and not program.stopped:
             console.alert(_loss_text(keeper.loss))
         elif not keeper.loss and "--json" not in self._options:
-            names, why = _names(_ids_of(kept or keeper.held)), "as it is reentrant"
-            why = (
-                "for the outer mutex"
-                if claim.inherited
-                else "for --min-hold"
-                if claim.min_hold
-                else why
-            )
+            names = _names(_ids_of(kept or keeper.held))
+            why = "for --min-hold" if claim.min_hold else "as it is reentrant"
+            why = "for the outer mutex" if claim.inherited else why
             console.say(f"Leaving {names} held, {why}" if kept else f"Released {names}")
 
     def _program_exit_code(self, program: _Program) -> int:

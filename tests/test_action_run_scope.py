@@ -269,6 +269,13 @@ def test_a_finished_run_does_not_cost_a_lock_that_was_meant_to_outlast_it(runner
     assert locks(cli)["a"]["owner"] == "pr-7"
 
 
+def test_an_owner_that_only_looks_like_a_run_keeps_its_lock(runner, cli):
+    cli.run("lock", "looks", "-o", attempt_url(50), "-e", "1h")
+    re_run = {"GITHUB_SERVER_URL": "https://github.example", "GITHUB_REPOSITORY": "acme/app"}
+    re_run.update(GITHUB_RUN_ID="50", GITHUB_RUN_ATTEMPT="2")
+    cli.run("try-lock", "looks", env=re_run, code=4)
+
+
 def test_a_re_run_does_not_wait_for_its_earlier_attempt(on_each_store, cli, github):
     runner = on_each_store
     token = whole_job(runner, 50)
