@@ -7682,11 +7682,13 @@ _PAGE_STYLE = """
 :root { color-scheme: light dark; --page: #fff; --text: #1f2328; --rule: #d8dee4; --hold: #2a6fbb;
   --wait: #e69f00; --gave-up: #b03a8f; --break: #d1242f; --freeze: #56b4e955 }
 @media (prefers-color-scheme: dark) { :root { --page: #14171c; --text: #e2e6ea; --rule: #30363d;
-  --hold: #58a6ff; --wait: #d99a1b; --gave-up: #e27ac4; --break: #ff6b6b; --freeze: #9ad8ff40 } }
+  --hold: #58a6ff; --wait: #d99a1b; --gave-up: #e27ac4; --break: #ff6b6b; --freeze: #9ad8ff66 } }
 body { background: var(--page); color: var(--text); font: 14px/1.5 system-ui, sans-serif;
   max-width: 1200px; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: 2px 8px; text-align: right; border-bottom: 1px solid var(--rule) }
+th { position: sticky; top: 0; background: var(--page) }
+:is(th, td):nth-child(4n) { border-left: 1px solid var(--rule) }
 th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere }
 svg { width: 100% } text { fill: var(--text); font-size: 12px } line { stroke: var(--rule) }
 rect:hover { stroke: var(--text) } i { display: inline-block; width: 1em; height: .7em }
@@ -7740,13 +7742,14 @@ class _Timeline:
             x, stamp = self._x(instant), _timestamp(instant).replace("T", " ")
             label = stamp[11:19] if self._end - self._start < 3_600_000 else stamp[5:16]
             frame.append(f'<line x1="{x:.0f}" x2="{x:.0f}" y1="18" y2="{bottom}"/>')
-            frame.append(f'<text x="{x:.0f}" y="12" text-anchor="middle">{label}</text>')
+            for y in (12, bottom + 16):
+                frame.append(f'<text x="{x:.0f}" y="{y}" text-anchor="middle">{label}</text>')
         for lock_id, y in self._lanes.items():
             label = lock_id if _width(lock_id) <= 26 else f"{lock_id[:10]}…{lock_id[-12:]}"
             frame.append(f'<line x1="0" x2="{right}" y1="{y + self._LANE}" y2="{y + self._LANE}"/>')
             frame.append(f'<text y="{y + 17}">{_html(label)}<title>{_html(lock_id)}</title></text>')
         return (
-            f'<svg viewBox="0 0 {right + 40} {bottom + 2}">'
+            f'<svg viewBox="0 0 {right + 48} {bottom + 22}">'
             + "\n".join(frame + self._shapes)
             + "</svg>"
         )
