@@ -128,11 +128,12 @@ def test_a_break_stops_the_inner_program_too_before_the_lock_passes_on(anywhere)
     assert (outer.wait(), waiter.wait(), waiter.stdout) == (4, 0, "alone\n")
 
 
-def test_a_break_frees_the_lock_even_if_the_inner_mutex_had_to_be_killed(local):
+def test_an_inner_mutex_that_has_to_be_killed_delays_a_break_by_a_lease_at_most(local):
+    """It may die before it has said that its program is over, and then only the lease tells."""
     stubborn = 'trap "" TERM; echo "got x token 1 pid $$ ."; sleep 170'
     inner = [*local.command, "lock", "x", "--inherit", "--", "sh", "-c", stubborn]
-    outer = local.start("lock", "x", "-e", "1h", "--", *inner)
-    waiter = successor(local, [got(outer)[2]], "x")
+    outer = local.start("lock", "x", "-e", "12", "--", *inner)
+    waiter = successor(local, [got(outer)[2]], "x", "-w", "forever")
     local.run("break", "x", "-r", "hung", "-w", "30")
     assert (outer.wait(), waiter.wait(), waiter.stdout) == (4, 0, "alone\n")
 
