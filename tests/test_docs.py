@@ -1,5 +1,6 @@
 """The docs' examples run, and their links lead somewhere."""
 
+import copy
 import re
 import shlex
 import shutil
@@ -9,15 +10,20 @@ import sys
 import pytest
 
 import mutex
-from support.cli import ROOT, SCRIPT
+from support.cli import ROOT, SCRIPT, got
+from support.oncall import crash, history, on, status
 
 DOCS = ROOT / "contrib/docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted(DOCS.glob("*.md"))]
+SCRIPTS = ["deploy", "test", "build", "migrate", "backup", "report"]
 
 
-def blocks(page, *languages):
-    pattern = rf"(?ms)^```(?:{'|'.join(languages)})\n(.*?)^```"
-    return re.findall(pattern, page.read_text())
+def blocks(page, *languages, section=None):
+    text = page.read_text()
+    if section:
+        text = text.split(f"\n## {section}\n")[1].partition("\n## ")[0]
+    return re.findall(rf"(?ms)^```(?:{'|'.join(languages)})\n(.*?)^```", text)
 
 
 def program(path, body):
@@ -25,40 +31,115 @@ def program(path, body):
     path.chmod(0o755)
 
 
-def as_shell(cli, flags, *scripts):
-    """Has `cli` run shell text, with `mutex` on its path and scripts that print their names."""
+def shell(cli, flags="-ec"):
+    """A twin of `cli` that runs shell text, with `mutex` and scripts that print their names."""
+    shutil.copy(SCRIPT, cli.folder)
     program(cli.folder / "mutex", f'exec {shlex.join(cli.command)} "$@"')
-    for name in scripts:
+    for name in SCRIPTS:
         program(cli.folder / f"{name}.sh", f"echo {name} $1")
-    cli.command = ["sh", flags]
-    cli.env["PATH"] = f"{cli.folder}:{cli.env['PATH']}"
+    twin = copy.copy(cli)
+    twin.command, twin.env = ["sh", flags], {**cli.env, "PATH": f"{cli.folder}:{cli.env['PATH']}"}
+    return twin
+
+
+def follow(cli, page, section=None):
+    """Runs the examples, and returns the lines that they print."""
+    examples, sh = blocks(page, "sh", section=section), shell(cli)
+    assert examples
+    return "".join(sh.run(example).stdout for example in examples).splitlines()
+
+
+def shape(line):
+    """A message, without what differs from run to run."""
+    return re.sub(r"\d[\w.:-]*( \d+s)?", "N", re.sub(r"' on [^\s,;]+", "' on HOST", line))
 
 
 @pytest.mark.parametrize(
     ("page", "ran"),
     [
-        (ROOT / "README.md", {"I have staging to myself"}),
+        (README, {"I have staging to myself"}),
         (DOCS / "cli.md", {"deploy"}),
-        (
-            DOCS / "recipes.md",
-            {"test s1", "build", "migrate", "deploy s1", "backup", "test production"},
-        ),
+        (DOCS / "recipes.md", {*SCRIPTS, "test s1", "deploy s1", "test production"}),
     ],
     ids=["README", "cli", "recipes"],
 )
 def test_shell_examples_run(local, page, ran):
-    shutil.copy(SCRIPT, local.folder)
-    as_shell(local, "-ec", "deploy", "test", "build", "migrate", "backup")
-    output = "".join(local.run(block).stdout for block in blocks(page, "sh"))
-    assert ran <= set(output.splitlines())
-    assert local.run("mutex list").stdout == "No locks\n"
+    assert ran <= set(follow(local, page))
+    assert local.run("list").stdout == "No locks\n"
+
+
+def test_the_readmes_session_is_what_mutex_prints(local):
+    [session], sh = blocks(README, "console"), shell(local)
+    sh.env["LOGNAME"] = "alice"
+    program(local.folder / "deploy.sh", "echo deploying")
+    export, background, *commands = re.findall(r"(?m)^\$ (.*)", session)
+    assert export.startswith("export MUTEX_DATABASE_URL=sqlite:")  # the fixture has its own file
+    holder = sh.start(f"exec {background.removesuffix('&')}").said("Acquired")
+    output = "".join(sh.run(f"{command} 2>&1", code=None).stdout for command in commands)
+    assert holder.wait() == 4
+    shown = [line for line in session.splitlines() if not line.startswith("$")]
+    assert sorted(map(shape, shown)) == sorted(map(shape, (output + holder.stderr).splitlines()))
+
+
+def test_each_job_in_the_readmes_table_runs(local):
+    commands, sh = re.findall(r"(?m)\| `(mutex .*)` \|$", README.read_text()), shell(local)
+    printed = [sh.run(command).stdout.strip() for command in commands]
+    assert printed == ["deploy", "test", "test", "", "deploy", "report", ""]
 
 
 def test_no_recipe_goes_on_without_its_lock(cli):
-    # No -e and no store. The backup recipe is left out: it uses --local, so it gets its lock.
-    as_shell(cli, "-c", "deploy", "test", "build", "migrate")
+    sh = shell(cli, "-c")  # no -e, and no store
     for block in blocks(DOCS / "recipes.md", "sh"):
-        assert cli.run(block, code=None).stdout == "", block
+        if "--local" not in block:
+            assert sh.run(block, code=None).stdout == "", block
+
+
+def test_the_trap_recipe_stops_once_its_lock_has_gone_and_spares_the_next_holder(local):
+    [recipe] = blocks(DOCS / "recipes.md", "sh", section="Hold a lock across several commands")
+    sh = shell(local, "-c")
+    program(local.folder / "build.sh", "mutex break staging -r why && mutex lock staging -e 1h")
+    assert sh.run(recipe, code=4).stdout == ""
+    local.run("status", "staging", "--token", "2")
+
+
+@pytest.mark.parametrize(
+    ("section", "language", "variables"),
+    [
+        ("GitLab CI", "yaml", ("CI_PROJECT_PATH", "CI_JOB_URL")),
+        ("Jenkins", "groovy", ("JOB_NAME", "BUILD_URL")),
+    ],
+)
+def test_the_recipes_for_other_ci_systems_name_the_job(local, section, language, variables):
+    [recipe], job = blocks(DOCS / "recipes.md", language, section=section), ("app", "https://ci/1")
+    command = re.search("python3 [^'\n]*", recipe)[0]
+    assert shell(local).run(command, env=dict(zip(variables, job))).stdout == "deploy\n"
+    assert [(entry["owner"], entry["url"]) for entry in history(local)] == [job]
+
+
+def test_the_on_call_page_gets_through_an_incident(local):
+    page = DOCS / "on-call.md"
+    hung = local.hold("staging", "-o", "alice", "-r", "load test", "-e", "1h")
+    waiter = local.queue("staging", "-o", "bob", "-e", "1h")
+    report = follow(local, page, "A job is stuck waiting")
+    [sample] = blocks(page, "text")
+    labels = [line.partition(":")[0] for line in sample.splitlines()]
+    assert labels == [line.partition(":")[0] for line in report[-len(labels) :]]
+
+    follow(local, page, "The holder hangs")
+    assert hung.wait() == 4
+    crash(waiter, got(waiter)[2])
+    follow(local, page, "The runner died")
+    local.run("try-lock", "staging", "-e", "never")
+    follow(local, page, "A lock was left behind")
+    assert follow(local, page, "A hotfix has to go first") == ["deploy"]
+    assert "incident 42" in follow(local, page, "Afterwards")[-1]
+    assert local.run("list").stdout == "No locks\n"
+
+
+@on("github")
+def test_the_git_refs_example_runs(anywhere):
+    program(anywhere.folder / "gh", f"echo {anywhere.env.pop('GITHUB_TOKEN')}")
+    assert follow(anywhere, DOCS / "git-refs.md")[-1] == "deploy"
 
 
 def test_the_python_example_runs(local):
@@ -70,11 +151,12 @@ def test_the_python_example_runs(local):
 def test_every_other_command_line_is_well_formed():
     lines = "".join(block for page in PAGES for block in blocks(page, "sh", "shell"))
     commands = re.findall(
-        r"(?m)^(?:\w+=\S+ )?(?:python3 mutex\.py|mutex) (.*?)(?: (?:--|[|#&]+) .*)?$", lines
+        r"(?m)^(?:\w+=\S+ )?(?:python3 mutex\.py|mutex) (.*?)(?: (?:--|[|#&>]+) .*)?$",
+        lines.replace("\\\n", ""),
     )
     assert len(commands) > 15
     for command in commands:
-        mutex._Arguments(shlex.split(command), [])
+        mutex._Arguments(shlex.split(command), ["program"] if "--max-hold" in command else [])
 
 
 def test_the_reference_has_every_command_and_option():
@@ -83,13 +165,29 @@ def test_the_reference_has_every_command_and_option():
         assert re.search(f"`{name}[ `]", reference), name
 
 
+def test_the_reference_has_the_keys_of_each_json_object(local):
+    local.run("lock", "x")
+    local.queue("x", "-w", "forever")
+    report = status(local)
+    objects = {
+        "RECORD": report["lock"],
+        "WAITER": report["waiters"][0],
+        "ENTRY": history(local)[0],
+        "FREEZE": local.json("freeze", "y", "-r", "why")["freeze"],
+    }
+    rows = re.findall(r"(?m)^\| ([A-Z]+) \| `(.*)` \|$", (DOCS / "cli.md").read_text())
+    assert {name: set(keys.split(", ")) for name, keys in rows} == {
+        name: set(keys) for name, keys in objects.items()
+    }
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / (target or page.name)).read_text()
-        headings = re.findall("(?m)^#+ (.*)", text.lower())
-        assert anchor in [
-            "",
-            *(re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings),
-        ]
-    assert page.name in PAGES[0].read_text() or page == PAGES[0]
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall("(?m)^#+ (.*)", path.read_text().lower())
+            slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+            assert anchor in slugs, target
+    assert f"/{page.name})" in README.read_text() or page == README
