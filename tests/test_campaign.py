@@ -149,6 +149,7 @@ def test_a_freeze_forbids_what_is_granted_during_it_to_an_owner_that_it_does_not
 
 def test_a_fault_excuses_an_idle_lock_for_one_lease_and_a_dead_waiter_for_15_s():
     waiter, victim = visit(1, 1, 2), visit(2, 0, None)
+    elsewhere = Visit(3, 1, "two-hosts", ("b",))
     holder_died = Fault("kill-holder", victim, 2, 2)
     waiter_died = Fault("kill-waiter", victim, 2, 2, silences_waiters=True)
     for served, faults, expected in (
@@ -156,6 +157,8 @@ def test_a_fault_excuses_an_idle_lock_for_one_lease_and_a_dead_waiter_for_15_s()
         (4.1, [], ["recovery"]),
         (6.9, [holder_died], []),
         (7.1, [holder_died], ["recovery"]),
+        (4.1, [Fault("crash-postgres", elsewhere, 2, 2, ("direct",))], []),
+        (4.1, [Fault("fail-over", elsewhere, 2, 2, ("two-hosts",))], ["recovery"]),
         (18.9, [waiter_died], []),
         (19.1, [waiter_died], ["recovery"]),
     ):

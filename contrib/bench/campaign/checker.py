@@ -151,8 +151,9 @@ class Checker:
         for visit in self.visits:
             if visit.group == group and (run := self.runs.get(visit.client)):
                 yield run.began, run.ended or visit.ended
+        routes = {visit.route for visit in self.visits if visit.group == group}
         for fault in self.faults:
-            if fault.routes or fault.victim.group == group:
+            if routes.intersection(fault.routes) or fault.victim.group == group:
                 aftermath = max(self.lease, SILENT_WAITER * fault.silences_waiters)
                 yield fault.began, fault.ended + aftermath
 
