@@ -8203,6 +8203,7 @@ def _call_for_old_client(store: _Store, method: str, arguments: list[Any]) -> An
     if method == "take" and not changed:
         for lock_id in arguments[0].ids:
             if freeze := _freeze_on(state, lock_id, arguments[0].request.owner):
+                store.leave(arguments[0].request, True)  # it would not, and the take has queued it
                 raise NotAcquired(f"'{lock_id}' is {_freeze_text(freeze)}")
     partial = state.ids and (state.waiters or method in ("take", "drop"))
     waiters = store.look(state.ids, True).state.waiters if partial else ()
