@@ -38,6 +38,7 @@ class Checker:
         self._works, self._running = {}, collections.defaultdict(list)  # by job, and by id
         self._suspects = []  # faults, unless a command turns out to have forced the lock
         self._last_look = None, 0  # the job of the latest commit, and its instant
+        self._last_method = None
         self._on_commit = {
             method: getattr(self, f"_{method}")
             for method in ("take", "extend", "revoke", "drop", "queue", "leave", "freeze", "thaw")
@@ -56,7 +57,7 @@ class Checker:
     def committed(self, job, seen, method, arguments, reply):
         now = self._world.instant()
         self.digest = zlib.crc32(f"{now}{job.name}{method}".encode(), self.digest)
-        self._last_look = job, now
+        self._last_look, self._last_method = (job, now), method
         if self._trace:
             self.note(job, describe(job, method, arguments, reply))
         if on_commit := self._on_commit.get(method):
@@ -206,7 +207,8 @@ class Checker:
         looker, now = self._last_look
         if looker is job:
             waiter = self._ledger.waiters.get(request.attempt)
-            if waiter and waiter.must_leave:
+            # Only these replies show a waiter its own row. After any other it looks once more.
+            if waiter and waiter.must_leave and self._last_method in ("take", "queue"):
                 self.fail("supersede", job, "waits on, despite a higher number")
             if not request.reentrant and self._is_frozen_out(request, now + (left + 1) * 1000):
                 self.fail("freeze", job, "waits for a freeze that outlasts its wait")
