@@ -1176,7 +1176,7 @@ def _renewal_of(lock: _Lock, renewal: _Renewal, now: int) -> _Lock:
         )
     expires = max(lock.expires, _expiry(now, renewal.lease))
     if renewal.until and not lock.reentered and not lock.work:
-        expires = renewal.until
+        expires = max(renewal.until, now)
     renewing = lock.renewing if renewal.renewing is None else renewal.renewing
     counts = renewal.lease != 0 and (expires > lock.expires or lock.work)  # as a sign of life
     return lock._replace(
@@ -2975,7 +2975,7 @@ class _Statements:
         expires = f"greatest({_PG_EXPIRES}, {expiry})"
         if renewal.until:
             idle = self._new(f"AND coalesce({ended}->'work', '{{}}') = '{{}}'")
-            expires = f"""coalesce((SELECT {_pg_timestamp(renewal.until)}
+            expires = f"""coalesce((SELECT greatest({_pg_timestamp(renewal.until)}, {_PG_NOW})
                 FROM releasetools_mutex_history h WHERE h.id = l.id AND h.created_at = l.created_at
                   AND NOT {_PG_REENTERED} {idle}), {expires})"""
         return self._change_rows(

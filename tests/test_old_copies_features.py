@@ -229,6 +229,8 @@ def test_a_freeze_stops_an_old_copy(queued, old_by_any_route):
         refusal = old.run("try-lock", *ids, code=None)
         assert refusal.returncode in (1, 4) and "the sale" in refusal.stderr
     assert held_ids(old) == ["prod/held"]
+    assert old.run("lock", "prod/db", code=None).returncode in (1, 4)
+    assert owners(new, "prod/db") == []
 
     old.run("renew", "prod/held", "-o", "al")
     old.run("unlock", "prod/held", "-o", "al")
