@@ -132,7 +132,8 @@ def test_a_lock_taken_over_mid_job_fails_the_job_and_stays_with_its_new_holder(a
     cli.run("unlock", "a")
     cli.run("lock", "a", "-o", "next", "-e", "1h")
     open_gate(act)
-    assert "lost the lock 'a': someone else took it at 20" in run.end(ok=False)
+    log = run.end(ok=False)
+    assert "lost the lock 'a': it was unlocked by hand" in log and "else took it at 20" in log
     assert held(cli) == {"a": "next"}
 
 

@@ -24,7 +24,7 @@ def seconds_between(start, end):
 
 def expired(mutex, *args):
     """Takes a lock and waits until it has expired."""
-    mutex.run("lock", *args, "-e", "1")
+    mutex.run("lock", *args, "-e", "1", "-w", "60")  # on a busy machine, the first try lapses
     until(lambda: mutex.run("status", args[0], code=None).returncode == 4)
 
 

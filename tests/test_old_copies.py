@@ -79,7 +79,9 @@ def test_each_reads_renews_and_unlocks_what_the_other_took(anywhere, route):
 @on_each_store
 def test_each_takes_over_the_others_expired_lock_and_no_other(anywhere):
     directions = in_both_directions(old_copy(anywhere), anywhere)
-    lapsing = [first.json("lock", name, "-e", "1")["lock"] for name, first, _ in directions]
+    lapsing = [
+        first.json("lock", name, "-e", "2", "-w", "60")["lock"] for name, first, _ in directions
+    ]
     for (name, first, second), lapsed in zip(directions, lapsing):
         taken = second.json("lock", name, "-e", "never", "-w", "60", "-i", "0")["lock"]
         assert taken["createdAt"] >= lapsed["expiresAt"] and taken["token"] > lapsed["token"]

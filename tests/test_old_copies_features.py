@@ -277,7 +277,7 @@ def test_a_frozen_waiter_does_not_hold_up_an_allowed_old_copy(queued):
 
 @on_postgres
 def test_a_freeze_stops_releasetools_mutex(queued, database):
-    queued.run("lock", "prod/expired", "-e", "1")
+    queued.run("lock", "prod/expired", "-e", "1", "-w", "60")
     queued.run("freeze", "prod/*", "-r", "the sale", "--allow", "oncall")
     queued.run("wait", "prod/expired", "-w", "30", "-i", "0")
     for lock_id in ("prod/new", "prod/expired"):

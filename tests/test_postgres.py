@@ -160,7 +160,7 @@ def test_a_restricted_role_is_told_about_the_schema_command(cli, db, database):
 
     db(cli.run("schema").stdout)
     cli.run("doctor")
-    cli.run("lock", "x", "-e", "1")
+    cli.run("lock", "x", "-e", "1", "-w", "60")
     cli.run("lock", "x", "--", "true")
     assert cli.json("history")["count"] == 2
     db(f'DROP OWNED BY "{role}"; DROP ROLE "{role}"')
