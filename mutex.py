@@ -3714,7 +3714,10 @@ class _SqliteFile:
                 raise _Unavailable(f"{self.path} is busy; is a process that uses it frozen?")
             return result
 
-    def run(self, body: Callable[[_SqliteTables], _T], write: bool, timeout: float) -> _T:
+    def run(
+        self, body: Callable[[_SqliteTables], _T], write: bool, timeout: float, urgent: bool = True
+    ) -> _T:
+        """What is not `urgent` backs off further, so that a crowd does not fight over the file."""
         import sqlite3
 
         deadline, pause = _clock() + timeout, 0.001
@@ -3733,7 +3736,7 @@ class _SqliteFile:
                     "have it open with its -wal and -shm files elsewhere?"
                 )
             time.sleep(pause * (0.5 + _Clock().random()))
-            pause = min(pause * 1.5, 0.03)
+            pause = min(pause * 1.5, 0.03) if urgent else min(pause * 4, 0.5)
 
     def peek(self, query: str, *values: object) -> list[Any]:
         """A hint, read with no lock, so that a poller which is frozen holds nobody up."""
@@ -4056,7 +4059,7 @@ class _SqliteStore(_Store):
                     tables.wake([waiter.attempt])
             return _Reply(tables.front(request.ids, request))
 
-        return self._write(queue)
+        return self._file.run(queue, True, self.timeout, urgent=False)
 
     def leave(self, request: _Request, gave_up: bool) -> _Reply:
         def leave(tables: _SqliteTables) -> _Reply:
@@ -5331,13 +5334,17 @@ class _Wait:
         return self._in_slices(store.pause, gap)
 
     def _poll(self, seconds: float, gap: float) -> bool:
-        """Reads until the holders change, which is cheaper than a heartbeat. Says if they did."""
+        """Reads until the front changes, which is cheaper than a heartbeat. Says if it did."""
+
+        def front(state: _State) -> object:
+            return {*map(_pin_of, _holders(state))}, [it.attempt for it in _live_waiters(state)[:1]]
+
         end, before = self._clock.now() + seconds, self._claim.state
         while (left := end - self._clock.now()) > 0:
             self._observer.check()
             self._clock.sleep(min(gap, left))
             state = self._locks.store.look(before.ids, False).state
-            if {*map(_pin_of, _holders(state))} != {*map(_pin_of, _holders(before))}:
+            if front(state) != front(before):
                 return True
         return False
 

@@ -74,7 +74,7 @@ def is_asleep(pid: int) -> bool:
 
     before = nanoseconds()
     time.sleep(0.2)
-    return nanoseconds() - before < 5e6 and ") S " in Path(f"/proc/{pid}/stat").read_text()
+    return nanoseconds() - before < 25e6 and ") S " in Path(f"/proc/{pid}/stat").read_text()
 
 
 class Turn(NamedTuple):
