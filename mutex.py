@@ -274,7 +274,7 @@ def _user_path(variable: str, default: str, name: str) -> str:
 # when it never ends.
 
 _NEVER = 253402214400000  # 9999-12-31
-_READERS, _STOPPING = "mutex:readers", "mutex:stopping"  # the owners of covers
+_READERS, _STOPPING = _COVER_OWNERS = "mutex:readers", "mutex:stopping"
 
 
 class _Caller(NamedTuple):
@@ -469,6 +469,11 @@ class _Query(NamedTuple):
     before: tuple[str, int] | None = None  # it is older than this pin
     owner: str | None = None
 
+    @property
+    def window(self) -> int:
+        """How many seconds of history there can be."""
+        return min(self.since, _HISTORY_DAYS * 86400)
+
 
 class _Entry(NamedTuple):
     """An acquisition in the history. `ending` is None while it is held."""
@@ -603,22 +608,19 @@ def _check_text(text: object, name: str, limit: int) -> str:
     return text
 
 
-def _check_id(value: object) -> str:
-    lock_id = _check_text(value, "a lock id", _MAX_ID)
+def _check_id(value: object, name: str = "a lock id") -> str:
+    lock_id = _check_text(value, name, _MAX_ID)
     if not lock_id.strip():
-        raise UsageError("a lock id must not be blank; is a variable unset?")
+        raise UsageError(f"{name} must not be blank; is a variable unset?")
     if re.search("[\0-\x1f\x7f-\x9f]", lock_id):
-        raise UsageError(f"a lock id must have no control characters, and {lock_id!r} has")
+        raise UsageError(f"{name} must have no control characters, and {lock_id!r} has")
     if "://" in lock_id and re.search("://([^:/@]*:[^/]+@|.*password=)", lock_id):
-        raise UsageError("a lock id is shown to everyone, so it cannot be a URL with a password")
+        raise UsageError(f"{name} is shown to everyone, so it cannot be a URL with a password")
     return lock_id
 
 
 def _check_pattern(value: object) -> str:
-    try:
-        return _check_id(value)
-    except UsageError as error:
-        raise UsageError(str(error).replace("a lock id", "a pattern")) from None
+    return _check_id(value, "a pattern")
 
 
 def _lookalike(lock_id: str) -> str:
@@ -753,6 +755,11 @@ class _Options:
             raise UsageError(f"give a reason in {self.spell('reason')}; those affected are told it")
         return self.reason()
 
+    def patience(self, default: float | None) -> float:
+        """max_wait, where no lease is being asked for that -1 could stand for."""
+        seconds = self.max_wait(default)
+        return _DEFAULT_LEASE if seconds is None else seconds
+
     def lease(self, default: int | None) -> int | None:
         return self.get("expiration", _parse_lease, default)
 
@@ -819,7 +826,7 @@ def _build_order(options: _Options, caller: _Caller, stoppable: bool | None) -> 
         raise UsageError(
             "a reentrant lock needs an owner, to tell whose it is; set the owner option"
         )
-    if request.owner in (_READERS, _STOPPING):
+    if request.owner in _COVER_OWNERS:
         raise UsageError(f"the owner '{request.owner}' is reserved; choose another")
     request = request._replace(
         reentrant=reentrant,
@@ -862,6 +869,10 @@ def _stats_query(options: _Options) -> _Query:
     return query._replace(id=None, pattern=query.id or query.pattern)
 
 
+def _break_request(options: _Options) -> _Request:
+    return options.request()._replace(reason=options.required_reason())
+
+
 def _own_request(options: _Options) -> tuple[_Request, int | None]:
     """For unlock and renew."""
     request, token = options.request(), options.count("token", 1)
@@ -901,9 +912,8 @@ def _cover(members: Sequence[_Lock]) -> _Lock:
     if first.cover is None:
         return first
     expires, token = max(it.expires for it in members), max(it.token or 1 for it in members)
-    owner, reason = (
-        (_READERS, "shared") if first.shared else (_STOPPING, _stop_reason(first.ending))
-    )
+    owner = _READERS if first.shared else _STOPPING
+    reason = "shared" if first.shared else _stop_reason(first.ending)
     renewing = any(lock.renewing for lock in members)
     return _Lock(
         first.id, owner, reason, first.cover, expires, token, None, None, "cover", renewing
@@ -919,7 +929,7 @@ def _uncovered(rows: Iterable[_Lock], members: Sequence[_Lock]) -> tuple[_Lock, 
     """The acquisitions that these rows stand for. A cover that outlasts them is one itself."""
     locks = []
     for row in rows:
-        is_cover = row.owner in (_READERS, _STOPPING)
+        is_cover = row.owner in _COVER_OWNERS
         behind = [lock for lock in members if is_cover and (lock.id, lock.cover) == row.pin]
         locks += behind if any(lock.expires >= row.expires for lock in behind) else [*behind, row]
     return tuple(locks)
@@ -1195,7 +1205,7 @@ def _revoked(state: _State, locks: Iterable[_Lock], ending: _Ending) -> tuple[_L
     return tuple(
         lock._replace(ending=ending, cover=lock.cover or max(state.now, lock.created + 1))
         for lock in _unchanged(state, locks)
-        if not lock.ending and lock.owner not in (_READERS, _STOPPING)
+        if not lock.ending and lock.owner not in _COVER_OWNERS
     )
 
 
@@ -1341,6 +1351,7 @@ class _Layout(Generic[_T]):
         self, record: Callable[..., _T], fixed: dict[str, _Codec], **details: _Codec
     ) -> None:
         self._record, self._fixed, self._details = record, fixed, details
+        self.names = tuple(fixed)
 
     def fields(self, record: _T) -> list[Any]:
         return [codec.write(getattr(record, name)) for name, codec in self._fixed.items()]
@@ -1775,15 +1786,20 @@ def _address_text(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def _split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def _is_local(host: str) -> bool:
     return bool(re.fullmatch(r"localhost|::1|127(\.[0-9]+){3}|/.*", host.lower()))
 
 
 def _unescape(text: str) -> str:
     """Percent-decodes, unless a % that is no escape shows that the text was pasted raw."""
-    from urllib.parse import unquote
+    if "%" in text and not re.search("%(?![0-9A-Fa-f]{2})", text):
+        from urllib.parse import unquote
 
-    if not re.search("%(?![0-9A-Fa-f]{2})", text):
         with contextlib.suppress(UnicodeDecodeError):
             return unquote(text, errors="strict")
     return text
@@ -2936,7 +2952,7 @@ class _Statements:
     def _pinned_rows(self, locks: Sequence[_Lock]) -> str:
         """A cover is meant only if it was named as one: it has its first reader's `created`."""
         rows = [lock for lock in locks if lock.cover is None]
-        covers = _ids_of(lock for lock in rows if lock.owner in (_READERS, _STOPPING))
+        covers = _ids_of(lock for lock in rows if lock.owner in _COVER_OWNERS)
         named = f"(NOT {_PG_IS_COVER} OR l.id = ANY({_sql(covers)}))"
         return f"{_pg_pinned('l', (lock.pin for lock in rows))} AND {named}"
 
@@ -3110,14 +3126,12 @@ class _Statements:
             WHERE need > 0 OR details ? 'wants' OR details ? 'rival';"""
 
     def trim(self) -> str:
+        tables = ["releasetools_mutex_history", *(_PG_LATER_TABLES if self.upgraded else ())]
         old = "".join(
             f"""DELETE FROM {table} WHERE ctid = ANY(ARRAY(
                 SELECT ctid FROM {table} WHERE ends_at < {_PG_HISTORY_START}
                 ORDER BY ends_at LIMIT {10 * _MAX_IDS} FOR UPDATE SKIP LOCKED));"""
-            for table in [
-                "releasetools_mutex_history",
-                *(_PG_LATER_TABLES if self.upgraded else ()),
-            ]
+            for table in tables
         )
         forgotten = f"""ctid = ANY(ARRAY(SELECT ctid FROM releasetools_mutex_queue
             WHERE lapses_at < {_pg_expiry(_PG_NOW, -_WAITER_MEMORY)} FOR UPDATE SKIP LOCKED))"""
@@ -3196,6 +3210,10 @@ def _tagged(rows: Iterable[list[Any]], tag: str) -> list[list[Any]]:
     return [row[1:] for row in rows if row[0] == tag]
 
 
+class _CannotUpgrade(_Unavailable):
+    """A table is missing, and the server is read-only."""
+
+
 class _Tables:
     """Runs statements, and creates or upgrades the tables when one shows that they are missing."""
 
@@ -3223,6 +3241,8 @@ class _Tables:
         except _SqlError as error:  # told apart from a role's own lock_timeout
             error.code = _PG_IN_USE if error.code == "55P03" else error.code
             raise
+        except _NotPrimary as error:
+            raise _CannotUpgrade(str(error), error.reached) from None
 
     def _run_creating(self, run: Callable[[], _T], timeout: float) -> _T:
         try:
@@ -3241,10 +3261,13 @@ class _Tables:
                     result = self._run_creating(lambda: run(True), timeout)
                     self._upgrade_at = 0
                     return result
-                except (_SqlError, _NotPrimary) as error:
-                    if feature or getattr(error, "code", "42501") not in ("42501", _PG_IN_USE):
+                except _SqlError as error:
+                    if feature or error.code not in ("42501", _PG_IN_USE):
                         raise
-                    self._upgrade_at = _clock() + 60 if isinstance(error, _SqlError) else 0
+                    self._upgrade_at = _clock() + 60
+                except _CannotUpgrade:  # what is there can still be read
+                    if feature:
+                        raise
             return self._run_creating(lambda: run(False), timeout)
         except _SqlError as error:
             raise self._explained(error, feature) from None
@@ -3312,12 +3335,9 @@ class _PostgresStore(_Store):
         def run(upgraded: bool) -> list[Any]:
             sql = _Statements(upgraded, self.channel)
             # So that a right which only the read needs is missed before the write, not after it.
-            proof = (
-                "SELECT FROM releasetools_mutex_freezes WHERE false;"
-                if upgraded and bool(read)
-                else ""
-            )
-            change = proof + write(sql) if write else ""
+            proof = "SELECT FROM releasetools_mutex_freezes WHERE false;"
+            change = write(sql) if write else ""
+            change = proof + change if change and read and upgraded else change
             question = self._tables.survey() + (read(sql) if read else "")
             return self._session.run(change, question, self.timeout, durable)
 
@@ -3333,9 +3353,9 @@ class _PostgresStore(_Store):
         return _Reply(_pg_state(ids, rows[-1][1]))
 
     def _feature_of(self, request: _Request) -> str:
-        return (
-            "shared locks" if request.shared else ("supersede" if request.rank is not None else "")
-        )
+        if request.shared:
+            return "shared locks"
+        return "" if request.rank is None else "supersede"
 
     def _write(
         self,
@@ -3459,9 +3479,8 @@ class _PostgresStore(_Store):
             # UNLISTEN, or channels would pile up on a pooler's shared connections. Return at
             # once, for the caller may have missed a wake-up.
             listen = f"UNLISTEN *; LISTEN {self.channel}; LISTEN {_EVERYONE};"
-            session.pooled = self._ask(f"{listen} SELECT pg_backend_pid()") != [
-                [session.connection.backend]
-            ]
+            ((backend,),) = self._ask(f"{listen} SELECT pg_backend_pid()")
+            session.pooled = backend != session.connection.backend
             session.listening = True
         elif not session.woken:
             session.receive(seconds)
@@ -3553,13 +3572,8 @@ class _PostgresStore(_Store):
         ((standbys, synchronous),) = self._ask("""SELECT count(*),
             current_setting('synchronous_standby_names') <> '' FROM pg_stat_replication""")
         if standbys and not synchronous:
-            yield (
-                "warning",
-                (
-                    "the only standbys are asynchronous, so a failover can lose locks and let a "
-                    "second holder in; name one in synchronous_standby_names"
-                ),
-            )
+            danger = "the only standbys are asynchronous, so a failover can lose locks and let a "
+            yield "warning", f"{danger}second holder in; name one in synchronous_standby_names"
 
     def _diagnose_schema(self) -> str:
         """Rehearses first use, which needs the same rights, and keeps nothing."""
@@ -3638,8 +3652,7 @@ _SQLITE_LATER_SCHEMA = f"""
     CREATE TABLE waits (ids TEXT NOT NULL, since INTEGER NOT NULL, ends INTEGER NOT NULL,
       owner TEXT, url TEXT);
     INSERT OR IGNORE INTO queue VALUES (0, '', '[]', 0, {_NEVER}, 0, NULL, '', NULL, NULL, '', 0)"""
-_SQLITE_LOCK = "id, owner, reason, created, expires, token, host, url, attempt, renewing"
-_SQLITE_WAITER = "attempt, ids, need, lapses, since, owner, reason, host, url"
+_SQLITE_LOCK, _SQLITE_WAITER = ", ".join(_LOCK.names), ", ".join(_WAITER.names)
 _SQLITE_QUEUE = "queue LEFT JOIN queue_details USING (attempt)"
 _SQLITE_WANTS = "instr(' ' || substr(ids, 2), ' ' || ?)"  # given an id in JSON
 _SQLITE_POLL = 0.01  # for the first in line; the others poll less often
@@ -3757,7 +3770,7 @@ class _SqliteFile:
 
 def _sqlite_lock(row: Sequence[Any]) -> _Lock:
     *fields, renewing, details = row
-    is_cover = fields[1] in (_READERS, _STOPPING)  # which must not get its first reader's details
+    is_cover = fields[1] in _COVER_OWNERS  # which must not get its first reader's details
     return _LOCK.make([*fields, bool(renewing)], None if is_cover else json.loads(details or "{}"))
 
 
@@ -3854,7 +3867,7 @@ class _SqliteTables:
         else:
             self.rows("DELETE FROM locks WHERE id = ?", lock.id)
         cause = lock.ending or ending._replace(if_idle=False)
-        if lock.expires > self.now and lock.owner not in (_READERS, _STOPPING):
+        if lock.expires > self.now and lock.owner not in _COVER_OWNERS:
             query = "UPDATE history SET ends = ?, ending = ? WHERE id = ? AND created = ?"
             self.rows(query, self.now, _stored_ending(cause), *lock.pin)
             if cause.by:
@@ -3969,7 +3982,7 @@ class _SqliteTables:
 def _sqlite_selected(query: _Query, now: int) -> tuple[str, list[object]]:
     """True of the history rows `h` that a query is about, and the values for that."""
     tests: dict[str, Any] = {
-        "+h.ends >= ?": _expiry(now, -min(query.since, _HISTORY_DAYS * 86400)),
+        "+h.ends >= ?": _expiry(now, -query.window),
         "h.id = ?": query.id,
         "+h.id GLOB ?": query.pattern and _glob(query.pattern),
         "h.owner = ?": query.owner,
@@ -4115,7 +4128,7 @@ class _SqliteStore(_Store):
 
     def usage(self, query: _Query) -> _Usage:
         now = _wall_clock()
-        since = _expiry(now, -min(query.since, _HISTORY_DAYS * 86400))
+        since = _expiry(now, -query.window)
         where, values = _sqlite_selected(query, now)
         start, end = f"max(h.created, {since})", f"min(h.ends, {now})"
         # Ids that were taken together have one token, and are neighbours.
@@ -4317,17 +4330,7 @@ _TOKEN_REFS = "refs/lock-tokens/"
 _NO_COMMIT = "0" * 40
 _LEASE_HEADING = "mutex lease 1\n\n"
 _GIT_TRAITS = _Traits(default_lease=600, queued=False, lag=2, features=("break",))
-_LEASE_KEYS = [
-    "owner",
-    "reason",
-    "created",
-    "expires",
-    "token",
-    "host",
-    "url",
-    "attempt",
-    "renewing",
-]
+_LEASE_KEYS = _LOCK.names[1:]  # the id is in the name of the ref
 _GIT_SLACK = 3000
 _UPDATE_REFS = "mutation($input: UpdateRefsInput!) { updateRefs(input: $input) { __typename } }"
 
@@ -4378,11 +4381,8 @@ def _parse_commit(commit: dict[str, Any]) -> _Commit:
             covered = [_LOCK.read(record["covered"])] if "covered" in record else []
             lock = _uncovered([row], covered)[-1]
             address, node = _row(_STORED, _STORED).read(record["repository"])
-            if (
-                (lock.token or 0) > 0
-                and 0 <= lock.created <= _NEVER
-                and 0 <= lock.expires <= _NEVER
-            ):
+            is_dated = all(0 <= instant <= _NEVER for instant in (lock.created, lock.expires))
+            if is_dated and (lock.token or 0) > 0:
                 return _Commit(lock, commit["tree"]["sha"], (address, node))
     date = datetime.fromisoformat(commit["committer"]["date"].replace("Z", "+00:00"))
     return _Commit(_Lock("", None, "", int(date.timestamp()) * 1000, _NEVER))
@@ -4702,6 +4702,10 @@ def _has_program(lock: _Lock) -> bool:
     return any(work.stoppable for work in lock.work)
 
 
+def _is_under(lock: _Lock, request: _Request) -> bool:
+    return any(work.attempt == request.attempt for work in lock.work or ())
+
+
 def _candidates(state: _State, lock_id: str, owner: str | None, token: int | None) -> list[_Lock]:
     """The acquisitions of an id that a caller may mean: among readers, its own."""
     locks = state.holding(lock_id)
@@ -4776,11 +4780,7 @@ class _Locks:
             state = store.leave(request, True).state
             if taken := tuple(lock for lock in state.locks if lock.attempt == request.attempt):
                 state = store.drop(taken, _RELEASED).state
-            if entered := tuple(
-                it
-                for it in state.locks
-                if request.attempt in (work.attempt for work in it.work or ())
-            ):
+            if entered := tuple(lock for lock in state.locks if _is_under(lock, request)):
                 state = store.extend(entered, _Renewal(ends=request.attempt)).state
             self.pass_on(state)
         except MutexError as error:
@@ -5522,9 +5522,8 @@ class _Keeper:
         if not due:
             state, store = store.look(_ids_of(before), False).state, self.store.view(self._timeout)
             expiries = {(lock.pin, lock.expires) for lock in state.locks}
-            if not _first_loss(state, before) and all(
-                (it.pin, it.expires) in expiries for it in before
-            ):
+            unchanged = all((lock.pin, lock.expires) in expiries for lock in before)
+            if unchanged and not _first_loss(state, before):
                 return None
         # Only a write settles it: a read may lag, or show a commit that no standby has.
         state, self._standing = store.extend(before, _Renewal(self._request.lease if due else 0))
@@ -5554,8 +5553,8 @@ class _Keeper:
 # ==================================================================================================
 # Protocol
 # ==================================================================================================
-# One JSON request and one reply a connection. Version 3 carries the calls of _Store, so the rules
-# and the wait loop stay in the client, and the server never takes a lock for one that has frozen.
+# A line of JSON asks, and a line answers. Version 3 carries the calls of _Store, so the rules and
+# the wait loop stay in the client, and the server never takes a lock for one that has frozen.
 # A client that asks for format 2 gets the details too. Version 2 is releasetools/mutex's.
 
 _PROTOCOL = 3
@@ -5566,7 +5565,8 @@ _TOKEN_VARIABLE = "MUTEX_SERVER_TOKEN"
 _MAX_REQUEST = 1 << 20
 _MAX_PAUSE = 5.0
 _MAX_FAR_PAUSE = 30.0
-_MAX_SILENCE = 15
+_MAX_SILENCE = 15  # seconds after which the server hangs up
+_MAX_IDLE = 10  # and so after which a client no longer counts on its connection
 
 
 class _Parameter(NamedTuple):
@@ -5601,7 +5601,7 @@ def _read_plan(layout: _Layout[_Plan], row: Any) -> _Plan:
 
 def _write_pin(lock: _Lock) -> Any:
     """Without its texts, which could take a request past the size limit."""
-    owner = lock.owner if lock.owner in (_READERS, _STOPPING) else None
+    owner = lock.owner if lock.owner in _COVER_OWNERS else None
     pin = _Lock(lock.id, owner, "", lock.created, lock.expires, lock.token, cover=lock.cover)
     return _LOCK.codec().write(pin._replace(reentered=lock.reentered))
 
@@ -5762,13 +5762,10 @@ class _Link:
         token: str,
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        self._host, self._port, self.profile, self._token, self.tls = (
-            host,
-            port,
-            profile,
-            token,
-            tls,
-        )
+        self._host, self._port, self._token = host, port, token
+        self.profile, self.tls = profile, tls
+        self._kept: socket.socket | None = None  # only while no reply on it is outstanding
+        self._kept_at = 0.0
         self.address = _address_text(host, port)
         self.name = f"the mutex server {f'{profile!r} ' if profile else ''}at {self.address}"
         self.on_store: Callable[[str], None] = lambda name: None  # told what is behind the server
@@ -5813,18 +5810,38 @@ class _Link:
                 reached=False,
             ) from None
 
+    def _connection(self, timeout: float) -> socket.socket:
+        """The one that was kept, unless the server has hung up or may be about to."""
+        kept, self._kept = self._kept, None
+        if kept and _clock() < self._kept_at + _MAX_IDLE and not _readable([kept.fileno()], 0):
+            kept.settimeout(timeout)
+            return kept
+        if kept:
+            kept.close()
+        return self._secured(self.connect(timeout))
+
     def _exchange(self, request: dict[str, object], timeout: float) -> Any:
-        with self.connect(timeout) as plain, self._secured(plain) as connection:
+        with contextlib.ExitStack() as closing:
+            connection = closing.enter_context(self._connection(timeout))
             connection.sendall(_compact(request).encode() + b"\n")
             with connection.makefile("rb") as reader:
                 line = reader.readline()
-        if not line.endswith(b"\n"):
-            raise ConnectionError("the connection was closed")
-        return json.loads(line)
+            if not line.endswith(b"\n"):
+                raise ConnectionError("the connection was closed")
+            reply = json.loads(line)
+            if "keep" in reply:
+                closing.pop_all()
+                self._kept, self._kept_at = connection, _clock()
+        return reply
+
+    def close(self) -> None:
+        kept, self._kept = self._kept, None
+        if kept:
+            kept.close()
 
     def ask(self, version: int, operation: str, payload: object, timeout: float) -> Any:
         request = {"version": version, "profile": self.profile, "operation": operation}
-        request.update(hostname=_host_name(), token=self._token or None)
+        request.update(hostname=_host_name(), token=self._token or None, keep=True)
         try:
             reply = self._exchange({**request, "payload": payload}, timeout)
             spoken, ok = reply["version"], reply["ok"]
@@ -5880,13 +5897,14 @@ class _ServerStore(_Relay):
         self.link = link
         self._features: set[str] = set()  # as last listed
 
+    def close(self) -> None:
+        self.link.close()
+
     def _call(self, method: str, *arguments: Any) -> Any:
         call = _protocol(True)[method]
-        keys = {
-            k: v
-            for it, value in zip(call.parameters, arguments)
-            for k, v in it.write(value).items()
-        }
+        keys: dict[str, Any] = {}
+        for parameter, value in zip(call.parameters, arguments):
+            keys.update(parameter.write(value))
         payload = {"arguments": keys, "timeout": self.timeout, "log": self.purpose, "format": 2}
         sleep = keys.get("seconds", 0)
         return call.result.read(self.link.ask(_PROTOCOL, method, payload, 2 * self.timeout + sleep))
@@ -6002,12 +6020,8 @@ class _Profile(NamedTuple):
     bind_address: str = ""
     working_dir: str = ""
 
-    def address(self) -> tuple[str, int]:
-        host, _, port = self.bind_address.rpartition(":")
-        return host.strip("[]"), int(port)
-
     def link(self) -> _Link:
-        return _Link(*self.address(), self.name, _secret(_TOKEN_VARIABLE))
+        return _Link(*_split_address(self.bind_address), self.name, _secret(_TOKEN_VARIABLE))
 
     def file(self, extension: str) -> str:
         return os.path.join(self.working_dir, f"mutex-{self.name}.{extension}")
@@ -6901,6 +6915,8 @@ _MAX_MESSAGE = 20_000
 
 def _printable(text: str) -> str:
     """One line that cannot drive a terminal."""
+    if text.isprintable():
+        return text
     return re.sub(_UNPRINTABLE, lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -6932,7 +6948,7 @@ def _explanation(error: Exception) -> str:
 
 
 def _shell_word(text: str) -> str:
-    if re.search(_UNPRINTABLE, text):
+    if _printable(text) != text:
         escaped = (chr(b) if chr(b).isalnum() and b < 128 else f"\\{b:03o}" for b in text.encode())
         return f"$'{''.join(escaped)}'"
     return "'" + text.replace("'", "'\\''") + "'"
@@ -6962,13 +6978,11 @@ def _wanted(request: _Request) -> str:
     return _names(request.ids, "or" if 0 < request.need < len(request.ids) else "and")
 
 
-def _who(party: _Lock | _Waiter) -> str:
+def _who(party: _Lock | _Waiter | _Entry | _Rival) -> str:
     name = f"'{party.owner}'" if party.owner else "an unnamed owner"
-    return (
-        name
-        + (f" on {party.host}" if party.host else "")
-        + (f" ({party.reason})" if party.reason else "")
-    )
+    host = f" on {party.host}" if party.host else ""
+    reason = getattr(party, "reason", "")
+    return name + host + (f" ({reason})" if reason else "")
 
 
 def _caller_text(caller: _Caller) -> str:
@@ -7006,10 +7020,8 @@ def _refusal_kind(claim: _Claim) -> str:
 def _obstacle(claim: _Claim) -> str:
     holder = _blocker(claim)
     if rival := _rival_of(claim.state, claim.request):
-        who = _who(_Lock("", rival.owner, "", 0, 0, host=rival.host))
-        return f"superseded by {who}, with {rival.rank}" + (
-            f"; see {rival.url}" if rival.url else ""
-        )
+        link = f"; see {rival.url}" if rival.url else ""
+        return f"superseded by {_who(rival)}, with {rival.rank}{link}"
     if freeze := _frozen_until(claim.state, claim.request):
         return f"'{freeze.pattern}' is {_freeze_text(freeze)}"
     if holder is None:
@@ -7026,11 +7038,8 @@ def _obstacle(claim: _Claim) -> str:
 def _reentry_hint(claim: _Claim, spell: Callable[[str], str]) -> str:
     request, holders = claim.request, _blockers(claim.state, claim.request.shared)
     if parent := next((lock for lock in holders if lock.pin in request.parents), None):
-        fix = (
-            f"; {spell('inherit')} runs straight through"
-            if request.need and not parent.shared
-            else ""
-        )
+        can_inherit = request.need and not parent.shared
+        fix = f"; {spell('inherit')} runs straight through" if can_inherit else ""
         return f". That is its own parent, which keeps the lock until this ends{fix}"
     ours = [lock for lock in holders if request.owner and lock.owner == request.owner]
     if ours and request.reentrant and not ours[0].token:
@@ -7200,9 +7209,7 @@ def _instant_json(instant: int | None) -> str | None:
     return None if instant is None or instant >= _NEVER else _timestamp(instant)
 
 
-def _record_json(lock: _Lock | None, now: int) -> dict[str, Any] | None:
-    if lock is None:
-        return None
+def _record_json(lock: _Lock, now: int) -> dict[str, Any]:
     return {
         "id": lock.id,
         "reason": lock.reason,
@@ -7220,6 +7227,14 @@ def _record_json(lock: _Lock | None, now: int) -> dict[str, Any] | None:
         "brokenBy": lock.ending.by if lock.ending else None,
         "brokenReason": lock.ending.reason if lock.ending else None,
     }
+
+
+def _optional_record_json(lock: _Lock | None, now: int) -> dict[str, Any] | None:
+    return _record_json(lock, now) if lock else None
+
+
+def _outcome_records(outcome: _Outcome) -> list[dict[str, Any]]:
+    return [_record_json(lock, outcome.now) for lock in outcome.locks]
 
 
 def _caller_json(caller: _Caller) -> dict[str, Any]:
@@ -7270,10 +7285,11 @@ def _entry_json(entry: _Entry) -> dict[str, Any]:
 def _status_json(state: _State, token: int | None = None) -> dict[str, Any]:
     holders = [lock for lock in state.holding(state.ids[0]) if lock.expires > state.now]
     asked = [lock for lock in holders if lock.token == token and not lock.ending]
+    shown = asked[0] if token and asked else state.lock(state.ids[0])
     return {
         "id": state.ids[0],
         "held": bool(holders if token is None else asked),
-        "lock": _record_json(asked[0] if token and asked else state.lock(state.ids[0]), state.now),
+        "lock": _optional_record_json(shown, state.now),
         "holders": [_record_json(lock, state.now) for lock in holders],
         "waiters": [_waiter_json(waiter) for waiter in _in_line(state)],
         "freezes": [_freeze_json(freeze) for freeze in state.freezes],
@@ -7292,8 +7308,7 @@ def _queues(state: _State) -> dict[str, list[_Waiter]]:
 def _list_json(state: _State, owner: str | None) -> dict[str, Any]:
     queues, listed = _queues(state), set(_ids_of(state.locks))
     records = [
-        {**(_record_json(lock, state.now) or {}), "waiting": len(queues[lock.id])}
-        for lock in state.locks
+        {**_record_json(lock, state.now), "waiting": len(queues[lock.id])} for lock in state.locks
     ]
     free = [] if owner else [lock_id for lock_id in state.ids if lock_id not in listed]
     return {
@@ -7305,16 +7320,19 @@ def _list_json(state: _State, owner: str | None) -> dict[str, Any]:
     }
 
 
+def _rival_json(rival: _Rival) -> dict[str, Any]:
+    return {"owner": rival.owner, "host": rival.host, "url": rival.url, "supersede": rival.rank}
+
+
 def _refusal_json(claim: _Claim) -> dict[str, Any]:
-    holder = _record_json(_blocker(claim), claim.state.now)
+    holder = _optional_record_json(_blocker(claim), claim.state.now)
     freeze, rival = _frozen_until(claim.state, claim.request), _rival_of(claim.state, claim.request)
-    superseder = rival and {"owner": rival.owner, "host": rival.host, "url": rival.url}
     return {
         "id": holder["id"] if holder else claim.request.ids[0],
         "outcome": _refusal_kind(claim),
         "holder": holder,
         "freeze": freeze and _freeze_json(freeze),
-        "supersededBy": rival and {**(superseder or {}), "supersede": rival.rank},
+        "supersededBy": rival and _rival_json(rival),
     }
 
 
@@ -7352,9 +7370,8 @@ def _status_rows(state: _State) -> list[list[str]]:
         }
         rows += [[name, str(value)] for name, value in details.items() if value]
     for place, waiter in enumerate(_in_line(state), 1):
-        notes = (", shared" if waiter.shared else "") + (
-            f", priority {waiter.priority}" if waiter.priority else ""
-        )
+        notes = ", shared" if waiter.shared else ""
+        notes += f", priority {waiter.priority}" if waiter.priority else ""
         since = f"for {_ago(waiter.since, now)}{notes} {waiter.url or ''}"
         rows.append([f"waiter {place}:", f"{_who(waiter)}, {since}"])
     rows += [["freeze:", _freeze_line(freeze)] for freeze in state.freezes]
@@ -7365,9 +7382,8 @@ def _status_rows(state: _State) -> list[list[str]]:
 
 def _freeze_line(freeze: _Freeze) -> str:
     allowed = f", except for {_names(freeze.allow)}" if freeze.allow else ""
-    if not freeze.thawed_by:
-        return f"'{freeze.pattern}' {_freeze_text(freeze)}{allowed}"
-    return f"'{freeze.pattern}' {_freeze_text(freeze)}{allowed}, when {freeze.thawed_by} thawed it"
+    thawed = f", when {freeze.thawed_by} thawed it" if freeze.thawed_by else ""
+    return f"'{freeze.pattern}' {_freeze_text(freeze)}{allowed}{thawed}"
 
 
 def _frozen_text(freezes: Sequence[_Freeze]) -> str:
@@ -7624,7 +7640,6 @@ def _overlapping(instants: Sequence[int]) -> int:
 
 
 def _stats_json(usage: _Usage, query: _Query) -> dict[str, Any]:
-    window = min(query.since, _HISTORY_DAYS * 86400)
     texts: dict[str, tuple[list[str], list[str], list[str], list[int]]]
     texts = collections.defaultdict(lambda: ([], [], [], []))
     for lock_id, waited, held in usage.samples:
@@ -7647,13 +7662,13 @@ def _stats_json(usage: _Usage, query: _Query) -> dict[str, Any]:
             "gaveUp": len(given_up),
             "waiting": _durations(waited + given_up),
             "holding": holding,
-            "heldShare": round(min(busy / window, 1), 6),
+            "heldShare": round(min(busy / query.window, 1), 6),
         }
 
     locks = [figures(lock_id) for lock_id in sorted(texts) if _matches(query.pattern, lock_id)]
     waited_in_vain = sum(wait.ended - wait.since for wait in usage.given_up)
     return {
-        "since": _timestamp(_expiry(usage.now, -window)),
+        "since": _timestamp(_expiry(usage.now, -query.window)),
         "locks": sorted(locks, key=lambda lock: -lock["waiting"]["totalSeconds"]),
         "totals": {
             "acquisitions": usage.acquisitions,
@@ -7781,7 +7796,7 @@ def _draw_timeline(
                 "freeze", lock_id, freeze.created, freeze.expires, _freeze_line(freeze), None
             )
     for entry in reversed(entries):
-        who = _who(_Lock(entry.id, entry.owner, entry.reason[:200], 0, 0, host=entry.host))
+        who = _who(entry._replace(reason=entry.reason[:200]))
         end = entry.ended or (entry.created if entry.ending else usage.now)
         if entry.waited:
             text = f"{who} waited {_span(entry.waited / 1000)}"
@@ -7896,6 +7911,7 @@ _HOLDERS_CONNECTIONS = 3  # which no waiter and no report may use
 _HOLDERS_CALLS = ("extend", "drop", "revoke", "look", "keep_places")
 _MAX_WAITERS = 8000
 _MAX_THREADS = 4000
+_MAX_KEPT = 1000  # with more threads than this, every reply ends its connection
 _LEGACY_OPERATIONS = ("lock", "unlock", "renew", "status", "list", "prune")
 _FEATURE_OF_CALL = {"pause_far": "crowd", "usage": "stats", "freeze": "freeze", "thaw": "freeze"}
 _SERVERS_CHANNEL = "mutex_servers"  # one for all, so that any server can stand in for another
@@ -8027,6 +8043,10 @@ class _PooledStore(_Relay):
         return self._pool.call(method, arguments, self.timeout)
 
 
+def _pooled_locks(pool: _Pool) -> _Locks:
+    return _Locks(_PooledStore(pool), _Log())
+
+
 class _Parked(NamedTuple):
     request: _Request
     connection: socket.socket
@@ -8101,7 +8121,7 @@ class _Sleepers:
         """For those whose connection has closed."""
         for request in requests:
             self.forget(request.attempt)
-            _Locks(_PooledStore(self._pool), _Log()).leave(request)
+            _pooled_locks(self._pool).leave(request)
 
     def _keep_places(self) -> None:
         now, parked = _clock(), self._parked.copy()
@@ -8147,7 +8167,7 @@ class _Sleepers:
 def _legacy_lock(locks: _Locks, request: _Request) -> dict[str, object]:
     claim = _acquire(locks, _Order(request, request.lease or math.inf, max_wait=0))
     lock = claim.locks[0] if claim.acquired else next(iter(_holders(claim.state)), None)
-    record = _record_json(lock, claim.state.now)
+    record = _optional_record_json(lock, claim.state.now)
     status = "acquired" if claim.acquired else "held" if lock else "promised to an earlier waiter"
     if freeze := not claim.acquired and _frozen_until(claim.state, request):
         status = _freeze_text(freeze)
@@ -8156,7 +8176,7 @@ def _legacy_lock(locks: _Locks, request: _Request) -> dict[str, object]:
 
 
 def _legacy_outcome(outcome: _Outcome, **fields: object) -> dict[str, object]:
-    record = _record_json(outcome.locks[0], outcome.now) if outcome.locks else None
+    record = next(iter(_outcome_records(outcome)), None)
     return {**fields, "outcome": outcome.outcome, "record": record}
 
 
@@ -8174,7 +8194,7 @@ def _legacy_result(locks: _Locks, operation: str, payload: dict[str, Any], host:
     request = request._replace(host=host or None, url=None)
     if operation == "status":
         state = locks.status(request.ids[0])
-        return _record_json(state.lock(request.ids[0]), state.now)
+        return _optional_record_json(state.lock(request.ids[0]), state.now)
     if operation == "unlock":
         fence = payload.get("fence")
         outcome = locks.unlock(
@@ -8268,11 +8288,9 @@ class _Tally:
                 for bound, count in self._buckets.items()
             ]
             latency += [("_sum", self._seconds), ("_count", self._buckets[math.inf])]
-        return _metric(
-            "server_requests_total", "counter", "Requests answered.", requests
-        ) + _metric(
-            "server_request_duration_seconds", "histogram", "Time to answer, pauses aside.", latency
-        )
+        counts = _metric("server_requests_total", "counter", "Requests answered.", requests)
+        about = "Time to answer, pauses aside."
+        return counts + _metric("server_request_duration_seconds", "histogram", about, latency)
 
 
 def _bind(address: str, serve: Callable[[Any, str], None]) -> socketserver.BaseServer:
@@ -8292,9 +8310,8 @@ def _bind(address: str, serve: Callable[[Any, str], None]) -> socketserver.BaseS
         def process_request_thread(self, connection: Any, client: Any) -> None:
             serve(connection, client[0])
 
-    host, _, port = address.rpartition(":")
     try:
-        found = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(*_split_address(address), type=socket.SOCK_STREAM)
         Listener.address_family, *_, where = min(found)
         return Listener(where, socketserver.BaseRequestHandler)  # type: ignore[arg-type]
     except OSError as error:
@@ -8370,6 +8387,11 @@ class _Server:
         elif not self._tls:
             self._log.warn(f"listening on {address}, with no TLS: the token travels in clear text")
 
+    def _start_metrics(self, address: str) -> None:
+        if not (self._service.token or _is_local(_split_address(address)[0])):
+            self._log.warn(f"with no {_TOKEN_VARIABLE}, the metrics show ids to the network")
+        _in_background(_bind(address, self._serve_http).serve_forever)
+
     def _start_files(self, leaving: contextlib.ExitStack) -> None:
         import pathlib
 
@@ -8390,14 +8412,7 @@ class _Server:
             listener = leaving.enter_context(_bind(profile.bind_address, self._serve))
             self._check_exposure(str(listener.server_address[0]))  # type: ignore[index]
             if self._service.metrics:
-                if not (
-                    self._service.token
-                    or _is_local(self._service.metrics.rpartition(":")[0].strip("[]"))
-                ):
-                    self._log.warn(
-                        f"with no {_TOKEN_VARIABLE}, the metrics show ids to the network"
-                    )
-                _in_background(_bind(self._service.metrics, self._serve_http).serve_forever)
+                self._start_metrics(self._service.metrics)
             self._pool.ping()
             if profile.working_dir:
                 self._start_files(leaving)
@@ -8448,30 +8463,35 @@ class _Server:
             error = "this mutex server speaks TLS only; use mutex:// with no sslmode=disable"
             _read_until(connection, b"\n", _MAX_REQUEST)
             self._send(connection, {"version": _PROTOCOL, "ok": False, "error": error, "exit": 3})
+            raise ConnectionError
         if not self._tls and first == b"\x16":  # a TLS hello, which need not have a newline in it
             raise ConnectionError
         return self._tls.wrap_socket(connection, server_side=True) if self._tls else connection
 
     def _send(self, connection: socket.socket, reply: dict[str, object]) -> None:
-        with contextlib.suppress(OSError), connection:
-            connection.sendall(_compact(reply).encode() + b"\n")
+        connection.sendall(_compact(reply).encode() + b"\n")
 
     def _end_pause(self, connection: socket.socket, kept: bool) -> None:
-        self._send(connection, {"version": _PROTOCOL, "ok": True, "result": kept})
+        with contextlib.suppress(OSError), connection:
+            self._send(connection, {"version": _PROTOCOL, "ok": True, "result": kept})
 
     def _serve(self, plain: socket.socket, client: str) -> None:
         with contextlib.suppress(OSError), contextlib.ExitStack() as closing:
             closing.enter_context(plain)
             connection = closing.enter_context(self._secured(plain))
-            line = _read_until(connection, b"\n", _MAX_REQUEST)
-            self._under_way.add(connection)
-            try:
-                if line and not self.stopping:
+            while line := _read_until(connection, b"\n", _MAX_REQUEST):
+                self._under_way.add(connection)
+                try:
+                    if self.stopping:
+                        return
                     if reply := self._answer(line, connection, client):
                         self._send(connection, reply)
-                    closing.pop_all()  # with no reply yet, it has been parked
-            finally:
-                self._under_way.discard(connection)
+                    else:
+                        closing.pop_all()  # it has been parked
+                finally:
+                    self._under_way.discard(connection)
+                if "keep" not in reply:
+                    return
 
     def _answer(self, line: bytes, connection: socket.socket, client: str) -> dict[str, object]:
         reply: dict[str, object] = {"version": _PROTOCOL, "ok": False}
@@ -8485,6 +8505,10 @@ class _Server:
             if request["operation"] in (*_protocol(True), *_LEGACY_OPERATIONS, "health", "stop"):
                 operation = request["operation"]
             reply.update(self._result(request, connection, client), ok=True)
+            # Only after a call on the store, which took the token. Each one kept has a thread.
+            has_room = threading.active_count() < _MAX_KEPT
+            if request.get("keep") is True and operation in _protocol(True) and has_room:
+                reply["keep"] = True
         except MutexError as error:
             reply.update(error=str(error)[:_MAX_MESSAGE], exit=error.exit_code)
             if isinstance(error, _Unavailable):
@@ -8521,7 +8545,7 @@ class _Server:
         if version == _LEGACY_PROTOCOL:
             named = payload.get("command") or operation
             self._note(named, [payload.get("name")], payload.get("owner"), client, host)
-            locks = _Locks(_PooledStore(self._pool), _Log())
+            locks = _pooled_locks(self._pool)
             return {"result": _legacy_result(locks, operation, payload, host)}
         if version != _PROTOCOL:
             raise MutexError(
@@ -8564,10 +8588,8 @@ class _Server:
             result = _call_for_old_client(store, method, arguments)
         if method == "leave" or (method == "take" and result.changed):
             self._sleepers.forget(getattr(arguments[0], "request", arguments[0]).attempt)
-        return {
-            "result": call.result.write(result),
-            **({"store": self._pool.name} if detailed else {}),
-        }
+        reply = {"result": call.result.write(result)}
+        return {**reply, "store": self._pool.name} if detailed else reply
 
     def _pause(self, connection: socket.socket, request: _Request, seconds: float) -> bool:
         if seconds <= 0:  # a holder, asking whether there is word of a break
@@ -8601,9 +8623,7 @@ class _Server:
         pool, locks = self._pool.figures(), ""
         with contextlib.suppress(MutexError):  # then store_up says why they are missing
             locks = (
-                _metrics_text(_Locks(_PooledStore(self._pool), _Log()).listing(None))
-                if pool["healthy"]
-                else ""
+                _metrics_text(_pooled_locks(self._pool).listing(None)) if pool["healthy"] else ""
             )
         gauges = {
             "store_up": ("Whether the store answers.", int(bool(locks))),
@@ -8873,7 +8893,7 @@ def _python_options(**given: Any) -> _Options:
 
 def _not_acquired(claim: _Claim, store: _Store, options: _Options) -> NotAcquired:
     error = NotAcquired(_not_acquired_text(claim, store, options.spell))
-    holder = _record_json(_blocker(claim), claim.state.now)
+    holder = _optional_record_json(_blocker(claim), claim.state.now)
     error.outcome, error.holder = _refusal_kind(claim), Record(holder) if holder else None
     return error
 
@@ -9097,16 +9117,10 @@ class Held:
 
 
 def _outcome(outcome: _Outcome, *good: str) -> Outcome:
-    records = [_record_json(lock, outcome.now) for lock in outcome.locks]
+    records = _outcome_records(outcome)
     fields = {"ok": outcome.outcome in good, "id": outcome.id, "outcome": outcome.outcome}
-    return Outcome(
-        {
-            **fields,
-            "lock": next(iter(records), None),
-            "locks": records,
-            "extended": outcome.extended,
-        }
-    )
+    first = next(iter(records), None)
+    return Outcome({**fields, "lock": first, "locks": records, "extended": outcome.extended})
 
 
 class Client:
@@ -9235,8 +9249,9 @@ class Client:
     ) -> Outcome:
         """Takes a lock from whoever has it, and waits until their work has stopped."""
         options = _python_options(id=id, reason=reason, max_wait=max_wait, now=now, token=token)
+        request = _break_request(options)
         with self._connections.lent() as locks:
-            return _outcome(_break(locks, options), "broken", "not-found")
+            return _outcome(_break(locks, request, options), "broken", "not-found")
 
     def freeze(
         self,
@@ -9266,17 +9281,13 @@ def _listed_ids(ids: Iterable[str]) -> Sequence[str]:
     return ids if isinstance(ids, str) else list(ids)
 
 
-def _break(locks: _Locks, options: _Options) -> _Outcome:
-    request = options.request()._replace(reason=options.required_reason())
-    max_wait, say = (
-        options.max_wait(math.inf),
-        functools.cache(locks.log.say),
-    )
+def _break(locks: _Locks, request: _Request, options: _Options) -> _Outcome:
+    say = functools.cache(locks.log.say)
     outcome = locks.break_lock(
         request,
         options.count("token", 1),
         options.switch("now"),
-        _DEFAULT_LEASE if max_wait is None else max_wait,
+        options.patience(math.inf),
         lambda pending: say(f"Waiting for {_pending_text(pending)}"),
     )
     if outcome.forced:
@@ -9726,9 +9737,8 @@ def _read_inputs(workflow: _Workflow) -> _Inputs:
         workflow.warn("command: release is deprecated; write command: unlock")
     _check_store_inputs(on_refs, workflow)
     options = _input_options(on_refs, for_run)
-    if command in ("wait", "break", "freeze", "thaw") and any(
-        map(_raw_input, ("all", "any", "slots"))
-    ):
+    several = any(map(_raw_input, ("all", "any", "slots")))
+    if several and command in ("wait", "break", "freeze", "thaw"):
         raise UsageError(f"{command} takes the input id, and none of all, any and slots")
     reentrant = options.switch("reentrant")
     auto_release = _input("auto-release", _parse_switch, not on_refs and not reentrant)
@@ -10021,7 +10031,7 @@ class _JobsWait(_FinishedRuns):
         return False
 
 
-def _check_run_intact(locks: _Locks, request: _Request, token: int | None) -> _State:
+def _check_run_intact(locks: _Locks, request: _Request, token: int | None) -> tuple[_Lock, ...]:
     """Raises if this attempt of the run has had the lock and lost it. Returns what it holds."""
     state = locks.persist(lambda: locks.store.look(request.ids, False)).state
     ours = tuple(lock for lock in state.locks if lock.owner == request.owner)
@@ -10031,9 +10041,8 @@ def _check_run_intact(locks: _Locks, request: _Request, token: int | None) -> _S
     if "queries" in locks.traits().features:
         query = _Query(None if request.ids[1:] else request.ids[0], 1000, owner=request.owner)
         for entry in locks.history(query):
-            given_back = entry.ending == "released" or (
-                entry.cause and entry.cause.by == entry.owner
-            )
+            by_the_run = entry.cause and entry.cause.by == entry.owner
+            given_back = entry.ending == "released" or by_the_run
             if entry.id in request.ids and entry.ending and not given_back:
                 fate = "expired" if _ending_of(entry) == "expired" else "not-found"
                 lock = _Lock(entry.id, entry.owner, "", entry.created, 0)
@@ -10042,7 +10051,7 @@ def _check_run_intact(locks: _Locks, request: _Request, token: int | None) -> _S
     # A re-run is handed the outputs of the earlier attempt, whose token is rightly gone.
     if token and _run_attempt() == 1 and not (ours and _fencing_token(ours) == token):
         raise LockLost(f"this run no longer holds {_wanted(request)} with token {token}. {advice}")
-    return state._replace(locks=ours)
+    return ours
 
 
 class _Action:
@@ -10069,6 +10078,9 @@ class _Action:
             self.outputs["lock_ref"] = "\n".join(
                 map(_lock_ref, str(self.outputs["id"]).split("\n"))
             )
+
+    def _locks(self, inputs: _Inputs) -> _Locks:
+        return _action_locks(inputs.on_refs, self._workflow)
 
     def _tried(self, inputs: _Inputs) -> list[_Step]:
         ids = set(inputs.request.ids)
@@ -10130,7 +10142,7 @@ class _Action:
         step, workflow, order = self._step, self._workflow, self._order(inputs)
         if self._skipped(inputs):
             return
-        locks, token = _action_locks(inputs.on_refs, workflow), inputs.options.count("token", 1)
+        locks, token = self._locks(inputs), inputs.options.count("token", 1)
         if inputs.for_run:
             _check_run_intact(locks, order.request, token)
         settings = (inputs.on_refs, inputs.auto_release, inputs.comment_on, inputs.slack_channel)
@@ -10168,7 +10180,7 @@ class _Action:
         self._workflow.warn(str(error))
 
     def _wait(self, inputs: _Inputs) -> None:
-        order, locks = _build_watch(inputs.options), _action_locks(inputs.on_refs, self._workflow)
+        order, locks = _build_watch(inputs.options), self._locks(inputs)
         claim = _acquire(
             locks, order, _JobsWait(locks, self._step, self._workflow, inputs.options), "wait"
         )
@@ -10179,8 +10191,9 @@ class _Action:
         self.outputs["status"] = "free"
 
     def _break(self, inputs: _Inputs) -> None:
-        outcome = _break(_action_locks(inputs.on_refs, self._workflow), inputs.options)
-        text = _outcome_text(outcome, inputs.request, "break")
+        request = _break_request(inputs.options)
+        outcome = _break(self._locks(inputs), request, inputs.options)
+        text = _outcome_text(outcome, request, "break")
         if outcome.outcome == "pending":
             raise MutexError(text)
         self._workflow.say(text)
@@ -10188,13 +10201,13 @@ class _Action:
 
     def _freeze(self, inputs: _Inputs) -> None:
         freeze, lease = inputs.options.freeze(), inputs.options.lease(None)
-        freezes = _action_locks(inputs.on_refs, self._workflow).freeze(freeze, lease)
+        freezes = self._locks(inputs).freeze(freeze, lease)
         self._workflow.say(_frozen_text(freezes))
         self.outputs["status"] = "frozen"
 
     def _thaw(self, inputs: _Inputs) -> None:
         pattern, by = inputs.request.ids[0], _signature(inputs.request.owner)
-        thawed, left = _action_locks(inputs.on_refs, self._workflow).thaw(pattern, by)
+        thawed, left = self._locks(inputs).thaw(pattern, by)
         if left and not thawed:
             raise MutexError(_thawed_text(pattern, thawed, left))
         self._workflow.say(_thawed_text(pattern, thawed, left))
@@ -10214,10 +10227,8 @@ class _Action:
         self._workflow.append("GITHUB_STEP_SUMMARY", "\n".join(lines) + "\n")
 
     def _runs_locks(self, inputs: _Inputs) -> tuple[_Locks, tuple[_Lock, ...]]:
-        locks = _action_locks(inputs.on_refs, self._workflow)
-        return locks, _check_run_intact(
-            locks, inputs.request, inputs.options.count("token", 1)
-        ).locks
+        locks = self._locks(inputs)
+        return locks, _check_run_intact(locks, inputs.request, inputs.options.count("token", 1))
 
     def _check_run(self, inputs: _Inputs) -> None:
         locks, held = self._runs_locks(inputs)
@@ -10314,7 +10325,7 @@ class _Action:
             named = request.owner and lock.owner == request.owner
             return "in-use" if lock.renewing and lock.expires > now and not named else None
 
-        locks = _action_locks(inputs.on_refs, workflow)
+        locks = self._locks(inputs)
         outcome = locks.unlock(request, until=_clock() + _RELEASE_PATIENCE, veto=in_use)
         not_ours = inputs.on_refs and outcome.outcome == "owned-by-another"
         if not_ours or outcome.outcome in ("in-use", "superseded"):
@@ -10911,10 +10922,12 @@ def _service(verb: str, given: Mapping[str, str]) -> tuple[_Service, _Link]:
     profile: _Profile | None = _Profile("server", "server", False, bind_address=listen)
     if not listen:
         profile = _select_profile(given.get("--profile"))
-    by_url = (not profile or profile.mode == "direct") and _configured_url().lower().startswith(
-        "mutex://"
-    )
-    if by_url and verb in ("status", "stop"):
+    is_direct = not profile or profile.mode == "direct"
+    if (
+        is_direct
+        and _configured_url().lower().startswith("mutex://")
+        and verb in ("status", "stop")
+    ):
         return _Service(_Profile("", "server", False)), _server_at(_configured_url(), _Log())
     if profile is None:
         raise ConfigError(
@@ -10999,7 +11012,7 @@ class _Commands:
         return code
 
     def _report_acquired(self, claim: _Claim) -> None:
-        records = [_record_json(lock, claim.state.now) or {} for lock in claim.locks]
+        records = [_record_json(lock, claim.state.now) for lock in claim.locks]
         first = records[0]
         fields = {"id": first["id"], "owner": first["owner"], "expires": first["expiresAt"]}
         if self._arguments.program:
@@ -11122,7 +11135,7 @@ class _Commands:
     def _conclude(
         self, request: _Request, outcome: _Outcome, ok: bool, record_key: str, /, **fields: object
     ) -> int:
-        records = [_record_json(lock, outcome.now) for lock in outcome.locks]
+        records = _outcome_records(outcome)
         fields[record_key] = records[0] if records else None
         if records[1:] or (ok and {"--all", "--any", "--slots"} & set(self._options)):
             fields["locks"] = records
@@ -11135,9 +11148,8 @@ class _Commands:
 
     def do_unlock(self) -> int:
         request, token = _own_request(self._given)
-        seconds = self._given.max_wait(None)
+        until = _clock() + self._given.patience(None)
         self._given.get("poll_interval", _parse_poll, _DEFAULT_POLL)  # checked, and of no use here
-        until = _clock() + (_DEFAULT_LEASE if seconds is None else seconds)
         outcome = self._locks().unlock(request, token, until)
         if outcome.forced:
             self._console.alert(f"warning: {_forced_text(outcome)}")
@@ -11152,14 +11164,14 @@ class _Commands:
             return self._conclude(
                 request, outcome, False, "lock", owner=request.owner, outcome=outcome.outcome
             )
-        expires = (_record_json(outcome.locks[0], outcome.now) or {})["expiresAt"]
+        expires = _instant_json(outcome.locks[0].expires)
         fields = {"owner": request.owner, "extended": outcome.extended, "expires": expires}
         return self._conclude(request, outcome, True, "lock", **fields)
 
     def do_break(self) -> int:
-        request = self._given.request()._replace(reason=self._given.required_reason())
-        outcome = _break(self._locks(), self._given)
-        records = [_record_json(lock, outcome.now) for lock in outcome.locks]
+        request = _break_request(self._given)
+        outcome = _break(self._locks(), request, self._given)
+        records = _outcome_records(outcome)
         ok = outcome.outcome != "pending"
         return self._conclude(request, outcome, ok, "lock", outcome=outcome.outcome, locks=records)
 
@@ -11183,17 +11195,13 @@ class _Commands:
         state = self._locks().status(lock_id)
         status = _status_json(state, token)
         if not self._emit(**status):
-            verdict = [
-                ["asked:", f"token {token} {'stands' if status['held'] else 'does not stand'}"]
-            ]
-            self._console.table(_status_rows(state) + (verdict if token else []))
+            verdict = f"token {token} {'stands' if status['held'] else 'does not stand'}"
+            self._console.table(_status_rows(state) + ([["asked:", verdict]] if token else []))
         return 0 if status["held"] else _EXIT_NOT_HELD
 
     def do_list(self) -> int:
-        owner, pattern = (
-            self._given.owner(),
-            next(map(_check_pattern, self._arguments.operands), None),
-        )
+        owner = self._given.owner()
+        pattern = next(map(_check_pattern, self._arguments.operands), None)
         state = self._locks().listing(owner, pattern)
         listing = _list_json(state, owner)
         if self._emit(**listing):
@@ -11201,10 +11209,9 @@ class _Commands:
         if state.locks or listing["queues"]:
             self._console.table(_lock_rows(state, (queue["id"] for queue in listing["queues"])))
         else:
+            owned = f" owned by '{owner}'" if owner else ""
             matching = f" that match '{pattern}'" if pattern else ""
-            self._console.report(
-                (f"No locks owned by '{owner}'" if owner else "No locks") + matching
-            )
+            self._console.report(f"No locks{owned}{matching}")
         for freeze in state.freezes:
             self._console.report(_freeze_line(freeze))
         return 0
@@ -11216,10 +11223,8 @@ class _Commands:
         if not self._emit(dryRun=dry_run, count=len(records), locks=records):
             if records:
                 self._console.table(_lock_rows(state))
-            verb, plural = (
-                "Would delete" if dry_run else "Deleted",
-                ("s" if len(records) != 1 else ""),
-            )
+            verb = "Would delete" if dry_run else "Deleted"
+            plural = "" if len(records) == 1 else "s"
             self._console.report(f"{verb} {len(records)} expired lock{plural}")
         return 0
 
@@ -11227,11 +11232,8 @@ class _Commands:
         """Writes a page at a time, so that a million entries take no more memory than a few."""
         from itertools import chain, islice
 
-        query, locks, console = (
-            _history_query(self._given, 20, _Query().since),
-            self._locks(),
-            self._console,
-        )
+        query = _history_query(self._given, 20, _Query().since)
+        locks, console = self._locks(), self._console
         entries = locks.history(query)
         first = list(islice(entries, _HISTORY_PAGE))
         freezes = locks.freezes(query)
@@ -11406,14 +11408,10 @@ def _run_command(argv: list[str], console: _Console) -> int:
             os.kill(os.getpid(), number)
         return 128 + number
     except Exception as error:
-        console.alert(_explanation(error))
+        console.alert(explanation := _explanation(error))
         if "--json" in own:
             command = next((word for word in own if word in _COMMANDS), None)
-            report = {
-                "command": command,
-                "ok": False,
-                "error": _without_secrets(_explanation(error)),
-            }
+            report = {"command": command, "ok": False, "error": _without_secrets(explanation)}
             with contextlib.suppress(MutexError):
                 console.json(report, sys.stderr if program else sys.stdout)
         return error.exit_code if isinstance(error, MutexError) else MutexError.exit_code

@@ -4,10 +4,12 @@ import signal
 
 import pytest
 
+import mutex
 from support.cli import COMMAND, ROOT, Mutex, clean_env
 from support.github import GitHub
 from support.postgres import Pgbouncer, Postgres, fresh_database
 from support.quick import QUICK, is_quick
+from support.runner import Runner
 from support.warm import WarmPython
 
 QUEUED_STORES = ["sqlite", "postgres", "pgbouncer", "server"]
@@ -86,8 +88,8 @@ def warm(pytestconfig):
 @pytest.fixture
 def cli(tmp_path, warm):
     """The command, with no store configured."""
-    with Mutex(tmp_path, warm) as mutex:
-        yield mutex
+    with Mutex(tmp_path, warm) as command:
+        yield command
 
 
 def on_store(request, tmp_path):
@@ -101,12 +103,12 @@ def on_store(request, tmp_path):
         url = fixture("pgbouncer").pooled(fixture("database"))
     else:
         url = fixture("database")
-    mutex = fixture("cli").use(url)  # last, so that its processes end before the store does
-    mutex.env.update(env)
-    mutex.store = kind
+    command = fixture("cli").use(url)  # last, so that its processes end before the store does
+    command.env.update(env)
+    command.store = kind
     if kind == "server":
-        mutex.serve()
-    return mutex
+        command.serve()
+    return command
 
 
 @pytest.fixture(params=[*QUEUED_STORES, "github"])
@@ -125,3 +127,26 @@ def queued(request, tmp_path):
 def local(request, tmp_path):
     """The command, for what does not depend on the store."""
     return on_store(request, tmp_path)
+
+
+@pytest.fixture
+def client(queued):
+    """A Client, on each store that has a queue and a history."""
+    with queued.in_this_process(), mutex.Client() as python:
+        yield python
+
+
+@pytest.fixture
+def here(local):
+    """A Client, for what does not depend on the store."""
+    with local.in_this_process(), mutex.Client() as python:
+        yield python
+
+
+@pytest.fixture
+def runner(tmp_path, cli):
+    """Runs jobs of a workflow, on a store that `cli` shares."""
+    url = f"sqlite://{tmp_path}/locks.db"
+    cli.use(url)
+    with Runner(tmp_path, MUTEX_DATABASE_URL=url) as jobs:
+        yield jobs

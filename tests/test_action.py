@@ -18,14 +18,6 @@ HOSTILE = '::error::x ##[error]y "$(touch pwned)" `touch pwned` \'@all <!channel
 
 
 @pytest.fixture
-def runner(tmp_path, cli):
-    url = f"sqlite://{tmp_path}/locks.db"
-    cli.use(url)
-    with Runner(tmp_path, MUTEX_DATABASE_URL=url) as jobs:
-        yield jobs
-
-
-@pytest.fixture
 def on_postgres(tmp_path, cli, database):
     cli.use(database)
     with Runner(tmp_path, MUTEX_DATABASE_URL=database) as jobs:

@@ -8,14 +8,6 @@ from support.runner import Runner, locks
 WAIT = "id: a, max-wait: 10m"
 
 
-@pytest.fixture
-def runner(tmp_path, cli):
-    url = f"sqlite://{tmp_path}/locks.db"
-    cli.use(url)
-    with Runner(tmp_path, MUTEX_DATABASE_URL=url) as jobs:
-        yield jobs
-
-
 def queue(runner, inputs):
     job = runner.job()
     return job, job.start(inputs).said("Waiting for")

@@ -12,18 +12,6 @@ from support.proxy import Proxy
 on_each_engine = pytest.mark.parametrize("queued", ["sqlite", "postgres", "server"], indirect=True)
 
 
-@pytest.fixture
-def client(queued):
-    with queued.in_this_process(), mutex.Client() as client:
-        yield client
-
-
-@pytest.fixture
-def here(local):
-    with local.in_this_process(), mutex.Client() as client:
-        yield client
-
-
 def run(coroutine):
     """Unlike asyncio.run, it does not hang on a task that will not be cancelled."""
     loop = asyncio.new_event_loop()

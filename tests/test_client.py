@@ -21,18 +21,6 @@ on_postgres = pytest.mark.parametrize("queued", ["postgres"], indirect=True)
 on_each_engine = pytest.mark.parametrize("queued", ["sqlite", "postgres", "server"], indirect=True)
 
 
-@pytest.fixture
-def client(queued):
-    with queued.in_this_process(), mutex.Client() as client:
-        yield client
-
-
-@pytest.fixture
-def here(local):
-    with local.in_this_process(), mutex.Client() as client:
-        yield client
-
-
 def as_json(value):
     """Checks on the way that a result has just the attributes that its class declares."""
     if isinstance(value, tuple):

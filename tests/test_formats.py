@@ -155,6 +155,15 @@ def test_a_lease_has_its_details(cli, github):
     check_lock(old_copy(cli), 1)
 
 
+def test_a_lease_ends_with_its_run(cli, github):
+    load_lease(cli, github, SAMPLES / "lease-2-run.txt", "staging")
+    cli.env["GITHUB_SERVER_URL"] = "https://github.example"
+    github.runs.report(50)
+    cli.run("try-lock", "staging", code=4)
+    github.runs.finish(50)
+    assert cli.json("try-lock", "staging")["lock"]["token"] == 2
+
+
 def test_a_lease_has_its_holder_being_stopped(cli, github):
     load_lease(cli, github, SAMPLES / "lease-2-stopping.txt", "hung")
     check_holder_being_stopped(cli)

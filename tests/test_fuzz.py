@@ -302,6 +302,7 @@ def test_the_server_answers_junk_and_other_clients_carry_on(dice, local):
     server = local.serve()
     profile = mutex._Profile("server", "server", True, bind_address=local.address)
     bystander = mutex._Locks(mutex._ServerStore(profile.link()), mutex._Log())
+    address = mutex._split_address(local.address)
 
     def take(lock_id):
         return mutex._acquire(
@@ -310,7 +311,7 @@ def test_the_server_answers_junk_and_other_clients_carry_on(dice, local):
 
     held = take("held").locks[0]
     for message in wire_messages("sound", held):
-        assert ask(profile.address(), json.dumps(message))["ok"], message
+        assert ask(address, json.dumps(message))["ok"], message
 
     accepted = 0
     for number in range(1200):
@@ -318,7 +319,7 @@ def test_the_server_answers_junk_and_other_clients_carry_on(dice, local):
         if number % 40 == 0:
             held = take(f"held-{number}").locks[0]
         text = mangled_json(dice, dice.choice(wire_messages(lock_id, held)))
-        if ask(profile.address(), text)["ok"]:
+        if ask(address, text)["ok"]:
             accepted += 1
             assert_showable(bystander.status(lock_id))
             assert_showable(bystander.status(held.id))

@@ -40,6 +40,16 @@ def test_a_release_outlasts_a_compute_node_that_is_waking(provider, cli, moment,
     assert sql(provider.direct, "SELECT id FROM releasetools_mutex") == []
 
 
+def test_a_write_that_met_a_standby_is_repeated_whole(provider, cli):
+    cli.use(provider.front).run("list")
+    holder = cli.hold("x", "-e", "1h")
+    provider.intercept(b"DELETE FROM", fatal_error("25006", "read-only transaction") + READY)
+    provider.requests.clear()
+    assert (holder.finish(), provider.intercepted) == (0, 1)
+    releases = [request for request in provider.requests if b"DELETE FROM" in request]
+    assert len(releases) == 2 and releases[0] == releases[1]
+
+
 @pytest.mark.parametrize(
     "text", ["Couldn't connect to compute node", "Max client connections reached"]
 )

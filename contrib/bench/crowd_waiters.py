@@ -18,19 +18,22 @@ class Waiter:
         self._port, attempt = port, os.urandom(16).hex()
         details = {"caller": ["ci", 1, "deploy.sh"], "work": [[attempt, True, 20]]}
         self._request = [attempt, [LOCK_ID], 1, 60, name, "", "host", None, False, True, details]
+        self._kept: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     async def _ask(self, operation: str, **arguments: object) -> Any:
         payload = {"arguments": arguments, "format": 2}
         request = {"version": 3, "profile": None, "operation": operation, "payload": payload}
         pause = 0.1
         while True:
-            reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
-            writer.write(json.dumps(request).encode() + b"\n")
+            reader, writer = self._kept or await asyncio.open_connection("127.0.0.1", self._port)
+            writer.write(json.dumps({**request, "keep": True}).encode() + b"\n")
             try:
                 reply = json.loads(await reader.readline() or '{"ok": false, "retry": []}')
             except ConnectionError:
                 reply = {"ok": False, "retry": []}
-            writer.close()
+            self._kept = (reader, writer) if "keep" in reply and operation != "drop" else None
+            if not self._kept:
+                writer.close()
             if reply["ok"]:
                 return reply["result"]
             if "retry" not in reply:

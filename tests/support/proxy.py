@@ -29,6 +29,7 @@ class Proxy:
         self._interceptions = []
         self._ignoring_direct_tls = False
         self.requests = []  # the first bytes that the client sent in each round trip
+        self.connections = 0
         self.lost = 0
         self.intercepted = 0
 
@@ -72,9 +73,13 @@ class Proxy:
                 client, _ = self._listener.accept()
                 threading.Thread(target=self._relay, args=(client,), daemon=True).start()
 
+    def _dial(self):
+        self.connections += 1
+        return socket.create_connection(self._target)
+
     def _relay(self, client):
         link = {"dead": False, "asking": False, "loss": None, "new": True}
-        with contextlib.suppress(OSError), client, socket.create_connection(self._target) as server:
+        with contextlib.suppress(OSError), client, self._dial() as server:
             self._sockets |= {client, server}
             for sock in (client, server):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

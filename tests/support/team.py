@@ -7,9 +7,9 @@ import itertools
 import json
 import socket
 import ssl
-import threading
 
 from support.processes import free_port
+from support.proxy import Proxy
 
 TOKEN = "t0ken-of-the-team"
 
@@ -71,47 +71,18 @@ class TeamServer:
             return response.status, response.read().decode()
 
 
-class Balancer:
+class Balancer(Proxy):
     """Sends each connection to the next port in turn, and passes over one that refuses."""
 
     def __init__(self, *ports):
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port = self._listener.getsockname()[1]
+        super().__init__(ports[0])
         self._turns = itertools.cycle(ports)
         self.served = dict.fromkeys(ports, 0)
 
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                client, _ = self._listener.accept()
-                ports = sorted(self.served, key=next(self._turns).__ne__)
-                threading.Thread(target=self._relay, args=(client, ports), daemon=True).start()
-
-    def _relay(self, client, ports):
-        with client:
-            for port in ports:
-                with socket.socket() as server:
-                    if server.connect_ex(("127.0.0.1", port)) == 0:
-                        self.served[port] += 1
-                        asking = threading.Thread(target=_pump, args=(client, server), daemon=True)
-                        asking.start()
-                        _pump(server, client)
-                        asking.join()
-                        return
-
-    def __enter__(self):
-        threading.Thread(target=self._accept, daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-
-def _pump(source, sink):
-    with contextlib.suppress(OSError):
-        while data := source.recv(1 << 16):
-            sink.sendall(data)
-    with contextlib.suppress(OSError):
-        sink.shutdown(socket.SHUT_WR)
+    def _dial(self):
+        for port in sorted(self.served, key=next(self._turns).__ne__):
+            with contextlib.suppress(ConnectionError):
+                server = socket.create_connection(("127.0.0.1", port))
+                self.served[port] += 1
+                return server
+        raise ConnectionRefusedError
