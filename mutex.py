@@ -1136,17 +1136,23 @@ def _rival_of(state: _State, request: _Request) -> _Rival | None:
     return waiter.rival if waiter else None
 
 
+def _competes(state: _State, rival: _Waiter, waiter: _Waiter) -> bool:
+    """One that is frozen out is no rival of one that the freeze allows."""
+    return rival.lapses > state.now and any(
+        _freeze_on(state, lock_id, waiter.owner) or not _freeze_on(state, lock_id, rival.owner)
+        for lock_id in set(rival.ids) & set(waiter.ids)
+    )
+
+
 def _superseded(state: _State) -> Iterator[_Waiter]:
     """The waiters that a higher rank has just beaten, as they are to be stored.
 
     The mark stays, so one that was asleep cannot run after its rival has come and gone.
     """
     ranked = [it for it in state.waiters if it.rank is not None and not it.rival]
-    parties: list[tuple[Sequence[str], _Lock | _Waiter]]
-    parties = [(waiter.ids, waiter) for waiter in ranked if waiter.lapses > state.now]
-    parties += [((lock.id,), lock) for lock in _holders(state)]
     for waiter in ranked:
-        rivals = (party for ids, party in parties if set(ids) & set(waiter.ids))
+        rivals: list[_Lock | _Waiter] = [it for it in ranked if _competes(state, it, waiter)]
+        rivals += [lock for lock in _holders(state) if lock.id in waiter.ids]
         best = max(rivals, key=lambda party: party.rank or 0, default=waiter)
         if best.rank and best.rank > (waiter.rank or 0):
             yield waiter._replace(need=0, rival=_Rival(best.rank, best.owner, best.host, best.url))
@@ -2724,6 +2730,11 @@ def _pg_schema_sql() -> str:
     return f"DO $$ BEGIN\n  {_PG_BESIDE_LOCKS}\n{body}END $$;"
 
 
+def _pg_upgrade_sql() -> str:
+    """ALTER TABLE holds up every renewal while it waits, so it does not wait long."""
+    return f"SET LOCAL lock_timeout = 500; {_PG_CHOOSE_SCHEMA} {_pg_schema_sql()}"
+
+
 def _pg_grants_sql(role: str) -> str:
     *tables, sequence = _PG_SCHEMA
     quoted = '"{}"'.format(role.replace('"', '""'))
@@ -2787,6 +2798,11 @@ def _pg_pinned(row: str, pins: Iterable[tuple[str, int]]) -> str:
         for lock_id, created in pins
     )
     return f"({' OR '.join(tests) or 'false'})"
+
+
+def _pg_freezes(owner: str) -> str:
+    """True of a freeze that keeps this owner from the id `wanted`."""
+    return f"ends_at > now AND wanted LIKE matches AND coalesce({owner}, '') <> ALL(allow)"
 
 
 def _pg_lock_ids(ids: Sequence[str]) -> str:
@@ -2896,8 +2912,7 @@ class _Statements:
                 AND (attempt = {attempt} OR {request.reentrant} AND h.owner = {owner})""")
         if self.upgraded:
             obstacles.append(f"""releasetools_mutex_freezes, unnest({ids}) wanted
-                WHERE ends_at > now AND wanted LIKE matches
-                  AND coalesce({owner}, '') <> ALL(allow)""")
+                WHERE {_pg_freezes(owner)}""")
         guard = " AND ".join(f"NOT EXISTS (SELECT FROM {obstacle})" for obstacle in obstacles)
         if request.rank is not None:
             guard += f""" AND EXISTS (SELECT FROM releasetools_mutex_queue
@@ -3034,8 +3049,10 @@ class _Statements:
               WHERE {_pg_pinned("h", pins)};"""
 
     def drop(self, locks: Sequence[_Lock], ending: _Ending) -> str:
-        lent = self._new("OR coalesce(details->'work', '{}') - attempt <> '{}'")
-        spared = f"{_PG_REENTERED} {lent}" if ending.how == "released" else "false"
+        # Going by format 1, we must not overlook details that another client has added since.
+        details = self._new("details", "to_jsonb(h)->'details'")
+        lent = f"coalesce({details}->'work', '{{}}') - attempt <> '{{}}'"
+        spared = f"{_PG_REENTERED} OR {lent}" if ending.how == "released" else "false"
         if ending.if_idle:
             spared = f"details->'work' IS DISTINCT FROM '{{}}' OR attempt = '{_REENTERED}'"
         row_guard, member_guard = "true", f"NOT ({spared})"
@@ -3101,14 +3118,19 @@ class _Statements:
 
     def supersede(self, ids: Sequence[str]) -> str:
         ranked = f"ids && {_sql(ids)} AND details ? 'rank' AND NOT details ? 'rival'"
-        rival = """(SELECT jsonb_build_array(rank, r.owner, r.host, r.url) FROM ranks r
-            WHERE r.ids && q.ids AND rank > q.details->'rank' ORDER BY rank DESC LIMIT 1)"""
+        competes = f"""EXISTS (SELECT FROM unnest(r.ids) wanted WHERE wanted = ANY(q.ids) AND (holds
+            OR EXISTS (SELECT FROM releasetools_mutex_freezes WHERE {_pg_freezes("q.owner")})
+            OR NOT EXISTS (
+              SELECT FROM releasetools_mutex_freezes WHERE {_pg_freezes("r.owner")})))"""
+        rival = f"""(SELECT jsonb_build_array(rank, r.owner, r.host, r.url)
+            FROM ranks r, {_PG_CLOCK} WHERE rank > q.details->'rank' AND {competes}
+            ORDER BY rank DESC LIMIT 1)"""
         return f"""WITH ranks AS (
-              SELECT ids, details->'rank' AS rank, owner, host, url FROM releasetools_mutex_queue
-                WHERE {ranked} AND lapses_at > {_PG_NOW}
-              UNION ALL SELECT ARRAY[h.id], details->'rank', h.owner, host, url FROM {_PG_LOCKS}
-                WHERE l.id = ANY({_sql(ids)}) AND {_PG_EXPIRES} > {_PG_NOW}
-              UNION ALL SELECT ARRAY[h.id], details->'rank', h.owner, host, url
+              SELECT ids, details->'rank' AS rank, owner, host, url, false AS holds
+                FROM releasetools_mutex_queue WHERE {ranked} AND lapses_at > {_PG_NOW}
+              UNION ALL SELECT ARRAY[h.id], details->'rank', h.owner, host, url, true
+                FROM {_PG_LOCKS} WHERE l.id = ANY({_sql(ids)}) AND {_PG_EXPIRES} > {_PG_NOW}
+              UNION ALL SELECT ARRAY[h.id], details->'rank', h.owner, host, url, true
                 FROM releasetools_mutex l, releasetools_mutex_history h
                 WHERE l.id = ANY({_sql(ids)}) AND {_PG_BEHIND} AND ends_at > {_PG_NOW}),
             beaten AS (UPDATE releasetools_mutex_queue q
@@ -3229,15 +3251,10 @@ class _Tables:
         return due
 
     def _create(self, timeout: float) -> None:
-        # The two-key form, which no lock id's key can collide with. ALTER TABLE holds up every
-        # renewal while it waits, so it does not wait long.
+        # The two-key form, which no lock id's key can collide with.
+        turn = "SELECT pg_advisory_xact_lock(hashtext('releasetools_mutex'), 0);"
         try:
-            self._session.run(
-                f"""SELECT pg_advisory_xact_lock(hashtext('releasetools_mutex'), 0);
-                SET LOCAL lock_timeout = 500; {_PG_CHOOSE_SCHEMA} {_pg_schema_sql()}""",
-                "",
-                timeout,
-            )
+            self._session.run(f"{turn} {_pg_upgrade_sql()}", "", timeout)
         except _SqlError as error:  # told apart from a role's own lock_timeout
             error.code = _PG_IN_USE if error.code == "55P03" else error.code
             raise
@@ -3520,10 +3537,14 @@ class _PostgresStore(_Store):
             tuple(map(_GIVEN_UP.read, given_up)),
         )
 
-    def _end_freezes(self, pattern: str, by: str, sparing: str) -> str:
-        """Frozen waiters get their places back in the same write, so that nobody passes them."""
+    def _end_freezes(self, pattern: str, by: str, successor: str) -> str:
+        """Frozen waiters get their places back in the same write, so that nobody passes them.
+
+        If the `successor` is there already, this is a repeat, which must not end a later freeze.
+        """
         return f"""UPDATE releasetools_mutex_freezes SET ends_at = {_PG_NOW}, thawed_by = {_sql(by)}
-              WHERE pattern = {_sql(pattern)} AND ends_at > {_PG_NOW} AND key <> {_sql(sparing)}
+              WHERE pattern = {_sql(pattern)} AND ends_at > {_PG_NOW}
+                AND {_sql(successor)} NOT IN (SELECT key FROM releasetools_mutex_freezes)
               RETURNING 'freeze', {_PG_FREEZE};
             UPDATE releasetools_mutex_queue SET need = (details->'wants'->>1)::int,
                 ids = ARRAY(SELECT jsonb_array_elements_text(details->'wants'->0))
@@ -3538,14 +3559,15 @@ class _PostgresStore(_Store):
 
     def freeze(self, freeze: _Freeze, lease: int | None) -> tuple[_Freeze, ...]:
         # The table lock waits for every take that is under way, and later ones see the freeze.
-        return self._change_freezes(f"""
+        *replaced, new = self._change_freezes(f"""
             LOCK TABLE releasetools_mutex IN SHARE ROW EXCLUSIVE MODE; {_PG_FREEZE_TRIGGER}
+            {self._end_freezes(freeze.pattern, freeze.by, freeze.key)}
             INSERT INTO releasetools_mutex_freezes
               SELECT {_sql(freeze.key, freeze.pattern)}, {_pg_like(freeze.pattern)},
                 {_sql(freeze.reason, freeze.by, freeze.allow)}, now, {_pg_expiry("now", lease)}
               FROM {_PG_CLOCK} ON CONFLICT (key) DO UPDATE SET key = excluded.key
-              RETURNING 'freeze', {_PG_FREEZE};
-            {self._end_freezes(freeze.pattern, freeze.by, freeze.key)}""")
+              RETURNING 'freeze', {_PG_FREEZE};""")
+        return (new, *replaced)
 
     def thaw(self, pattern: str, by: str) -> tuple[_Freeze, ...]:
         return self._change_freezes(self._end_freezes(pattern, by, ""))
@@ -3590,9 +3612,8 @@ class _PostgresStore(_Store):
         )
 
         def rehearse(upgraded: bool) -> str:
-            create = f"SET LOCAL lock_timeout = 500; {_PG_CHOOSE_SCHEMA} {_pg_schema_sql()}"
             later = "".join(f"DELETE FROM {name} WHERE false;" for name in _PG_LATER_TABLES)
-            self._ask(f"""BEGIN; {create + later if upgraded else ""} {writes}
+            self._ask(f"""BEGIN; {_pg_upgrade_sql() + later if upgraded else ""} {writes}
                 SELECT nextval('{sequence}'); ROLLBACK""")
             if not upgraded:
                 return "enough for plain locks; for the rest, see `mutex schema`"
@@ -3945,13 +3966,20 @@ class _SqliteTables:
             query = f"UPDATE queue SET woken = 1 WHERE arrival <= ? AND {_SQLITE_WANTS}"
             self.rows(query, last, wanted)
 
-    def end_freezes(self, pattern: str, by: str, sparing: str) -> tuple[_Freeze, ...]:
-        """Frozen waiters get their places back in the same write, so that nobody passes them."""
-        where, values = "pattern = ? AND ends > ? AND key <> ?", (pattern, self.now, sparing)
+    def replace_freezes(self, pattern: str, by: str, new: _Freeze | None) -> tuple[_Freeze, ...]:
+        """Returns those that it ends. A repeat ends none, since they would be later than `new`.
+
+        Frozen waiters get their places back in the same write, so that nobody passes them.
+        """
+        where = "pattern = ? AND ends > ? AND ? NOT IN (SELECT key FROM freezes)"
+        values = (pattern, self.now, new.key if new else "")
         ended = self.freezes(where, *values)
         self.rows(
             f"UPDATE freezes SET ends = ?, thawed_by = ? WHERE {where}", self.now, by, *values
         )
+        if new and not self.freezes("key = ?", new.key):
+            fields = _FREEZE.fields(new)
+            self.insert("freezes", *fields[:4], json.dumps(fields[4]), *fields[5:])
         for waiter in self.waiters("1"):
             if waiter.wants and not waiter.rival:
                 self.rewrite(waiter._replace(ids=waiter.wants[0], need=waiter.wants[1]))
@@ -4162,15 +4190,13 @@ class _SqliteStore(_Store):
     def freeze(self, freeze: _Freeze, lease: int | None) -> tuple[_Freeze, ...]:
         def put(tables: _SqliteTables) -> tuple[_Freeze, ...]:
             new = freeze._replace(created=tables.now, expires=_expiry(tables.now, lease))
-            new = next(iter(tables.freezes("key = ?", new.key)), new)
-            fields = _FREEZE.fields(new)
-            tables.insert("freezes", *fields[:4], json.dumps(fields[4]), *fields[5:])
-            return (new, *tables.end_freezes(new.pattern, new.by, new.key))
+            replaced = tables.replace_freezes(new.pattern, new.by, new)
+            return tables.freezes("key = ?", new.key) + replaced
 
         return self._write(put)
 
     def thaw(self, pattern: str, by: str) -> tuple[_Freeze, ...]:
-        return self._write(lambda tables: tables.end_freezes(pattern, by, ""))
+        return self._write(lambda tables: tables.replace_freezes(pattern, by, None))
 
     def freezes(self, since: int) -> tuple[_Freeze, ...]:
         return self._read(lambda tables: tables.freezes("ends > ?", _expiry(tables.now, -since)))
@@ -4677,6 +4703,14 @@ class _Loss(NamedTuple):
     cause: _Ending | None = None
 
 
+class _Parting(NamedTuple):
+    """What a claim leaves behind."""
+
+    kept: tuple[_Lock, ...]
+    loss: _Loss | None
+    outlived: bool  # a lock stays for work that inherited it, which is being stopped
+
+
 def _deadline(sent: float, state: _State, locks: Iterable[_Lock]) -> float:
     """The store read its clock after `sent`, so this is never later than the true expiry."""
     return sent + (min(lock.expires for lock in locks) - state.now) / 1000
@@ -4697,8 +4731,8 @@ def _first_loss(state: _State, locks: Iterable[_Lock]) -> _Loss | None:
 
 
 def _has_program(lock: _Lock) -> bool:
-    if lock.work is None:  # an old copy says only that something is running
-        return lock.renewing and lock.expires < _NEVER
+    if lock.work is None:  # an old copy says only that something runs, or that someone entered
+        return lock.reentered or (lock.renewing and lock.expires < _NEVER)
     return any(work.stoppable for work in lock.work)
 
 
@@ -4711,9 +4745,7 @@ def _candidates(state: _State, lock_id: str, owner: str | None, token: int | Non
     locks = state.holding(lock_id)
     meant = [it for it in locks if (it.token == token if token else it.owner == owner)]
     live = [lock for lock in meant if lock.expires > state.now]
-    if live or meant or not locks[1:]:
-        return live or meant or locks
-    return [next((lock for lock in locks if _refusal(lock, owner, token)), locks[0])]
+    return live or meant or [lock for lock in locks if _refusal(lock, owner, token)][:1] or locks
 
 
 class _Locks:
@@ -4778,15 +4810,22 @@ class _Locks:
         store = self.store.view(timeout=2)
         try:
             state = store.leave(request, True).state
-            if taken := tuple(lock for lock in state.locks if lock.attempt == request.attempt):
-                state = store.drop(taken, _RELEASED).state
-            if entered := tuple(lock for lock in state.locks if _is_under(lock, request)):
-                state = store.extend(entered, _Renewal(ends=request.attempt)).state
-            self.pass_on(state)
+            self.pass_on(self.give_back(request, state, store))
         except MutexError as error:
             self.log.debug(f"could not leave the queue: {error}")
             return False
         return True
+
+    def give_back(self, request: _Request, state: _State, store: _Store) -> _State:
+        """Undoes a request's part in the locks of `state`. Returns how things then stand."""
+        taken = tuple(lock for lock in state.locks if lock.attempt == request.attempt)
+        freed = set(map(_pin_of, store.drop(taken, _RELEASED).changed if taken else ()))
+        entered = tuple(
+            lock for lock in _holders(state) if _is_under(lock, request) and lock.pin not in freed
+        )
+        if entered:
+            self._free_stopped(store.extend(entered, _Renewal(ends=request.attempt)).state, entered)
+        return store.look(request.ids, False).state if taken or entered else state
 
     def _entry(self, lock: _Lock) -> _Entry | None:
         """An acquisition's history, or None if the store has none. Raises if it cannot tell."""
@@ -4852,11 +4891,9 @@ class _Locks:
         rest = [lock for lock in locks if lock.id not in _ids_of(dropped)]
         return _unchanged(state, rest), _first_loss(state, late + rest)
 
-    def let_go(
-        self, claim: _Claim, keep: bool, until: float
-    ) -> tuple[tuple[_Lock, ...], _Loss | None]:
-        """Ends a claim's work, and unless `keep` its locks. Returns what stays, and any loss."""
-        request, loss = claim.request, None
+    def let_go(self, claim: _Claim, keep: bool, until: float) -> _Parting:
+        """Ends a claim's work, and unless `keep` its locks."""
+        request, loss, outlived = claim.request, None, False
         own = tuple(lock for lock in claim.locks if lock.id not in claim.inherited)
         inherited = tuple(lock for lock in claim.locks if lock.id in claim.inherited)
         holds_on = not keep and self.clock.now() < claim.hold_ends
@@ -4867,6 +4904,7 @@ class _Locks:
                     f"work that inherited '{lent[0].id}' is still running, or was killed; the lock "
                     "passes on when that has stopped, or else when its lease ends"
                 )
+                outlived = True
                 self.persist(lambda: self.store.revoke(lent, _OUTLIVED), until)
         hold = _expiry(max(lock.created for lock in own), claim.min_hold) if holds_on else None
         over = _Renewal(0, False if request.renewing else None, ends=request.attempt, until=hold)
@@ -4875,7 +4913,7 @@ class _Locks:
         if own_loss and own_loss.cause == _OUTLIVED:  # that was our own doing
             own_loss = None
         loss = loss or outer_loss or own_loss
-        return own + inherited, loss and self.explain(loss)
+        return _Parting(own + inherited, loss and self.explain(loss), outlived)
 
     def _end_work(
         self, locks: tuple[_Lock, ...], over: _Renewal, until: float
@@ -4883,13 +4921,15 @@ class _Locks:
         if not locks:
             return (), None
         state, _ = self.persist(lambda: self.store.extend(locks, over), until)
-        standing = _unchanged(state, locks)
-        # The last work to end under a lock that has been told to stop lets it pass on.
-        if stopped := tuple(lock for lock in standing if lock.ending and lock.work == ()):
-            self.drop(stopped, _Ending("unlocked", if_idle=True), until)
+        self._free_stopped(state, locks, until)
         served = over.until and over.until <= state.now  # a minimum hold that has just ended
         loss = None if served else _first_loss(state, locks)
-        return tuple(lock for lock in standing if not lock.ending), loss
+        return tuple(lock for lock in _unchanged(state, locks) if not lock.ending), loss
+
+    def _free_stopped(self, state: _State, locks: tuple[_Lock, ...], until: float = 0) -> None:
+        """The last work to end under a lock that has been told to stop lets it pass on."""
+        if idle := tuple(it for it in _unchanged(state, locks) if it.ending and it.work == ()):
+            self.drop(idle, _Ending("unlocked", if_idle=True), until)
 
     def verify(self, locks: tuple[_Lock, ...]) -> _Loss | None:
         """Whether these acquisitions still stand. It asks by a write, since a read may lag."""
@@ -4970,18 +5010,18 @@ class _Locks:
         stops, ending = not ending, ending or _Ending("unlocked", _signature())
         gone: tuple[_Lock, ...] = ()
         meant = _ids_of(locks)
-        if stops and locks and all(lock.work == () for lock in locks):
+        if stops and any(lock.work == () for lock in locks):
             state, gone = self.drop(locks, ending._replace(if_idle=True), until)
-            locks = _unchanged(state, locks)  # those under which work has just begun
-        programs = tuple(
-            it for it in locks if stops and _has_program(it) and it.expires > state.now
-        )
-        silent = programs and self._stop_programs(programs, ending)
+            locks = _unchanged(state, locks)  # those with work, even if it has only just begun
+        live = tuple(lock for lock in locks if lock.expires > state.now)
+        # All of them, or a program could enter one while another's is being stopped.
+        told = live if stops and any(map(_has_program, live)) else ()
+        silent = told and self._stop_programs(told, ending)
         if locks:
             state, dropped = self.drop(locks, ending, until)
-            gone += tuple(lock for lock in locks if lock in programs or lock.id in _ids_of(dropped))
+            gone += tuple(lock for lock in locks if lock in told or lock.id in _ids_of(dropped))
         if gone:
-            stopped = tuple(lock for lock in programs if lock.id not in _ids_of(silent))
+            stopped = tuple(it for it in told if _has_program(it) and it.id not in _ids_of(silent))
             return _Outcome("unlocked", gone[0].id, gone, state.now, False, stopped, silent)
         if successors := [lock for lock in state.locks if lock.id in meant and not lock.shared]:
             return _Outcome("superseded", successors[0].id, (successors[0],), state.now)
@@ -4989,13 +5029,16 @@ class _Locks:
 
     def _stop_programs(self, locks: tuple[_Lock, ...], ending: _Ending) -> tuple[_Lock, ...]:
         """Returns those that may still be running."""
+        programs = tuple(filter(_has_program, locks))
         if "break" not in self.traits().features:
-            return locks
-        self.log.say(f"Stopping the work under '{locks[0].id}' first, for up to {_UNLOCK_GRACE}s")
+            return programs
+        self.log.say(
+            f"Stopping the work under '{programs[0].id}' first, for up to {_UNLOCK_GRACE}s"
+        )
         try:
             return self._stop(locks, ending, _UNLOCK_GRACE, _has_program)
         except _NeedsUpgrade:
-            return locks
+            return programs
 
     def break_lock(
         self,
@@ -5180,13 +5223,28 @@ class _Wait:
                 self._sleep_and_look()
             self._leave_queue()
         except BaseException as error:
-            request, failed = self._claim.request, isinstance(error, MutexError)
-            cleared = (self._locks.reached or not failed) and self._locks.abandon(request)
-            if isinstance(error, _Unavailable) and self._may_hold and not cleared:
-                taken = request._replace(ids=self._may_hold)
-                raise _InDoubt(error, taken, self._locks.store) from None
+            if not self._abandon(error) and self._may_hold:
+                self._report_doubt(error)
             raise
         return self._claim
+
+    def _abandon(self, error: BaseException) -> bool:
+        """Says whether nothing can be left of the request."""
+        if isinstance(error, MutexError) and not self._locks.reached:
+            return True
+        if self._may_hold and (lag := self._locks.traits().lag):
+            self._clock.sleep(lag)  # or a take that has just landed might not show
+        return self._locks.abandon(self._claim.request)
+
+    def _report_doubt(self, error: BaseException) -> None:
+        if isinstance(error, _Unavailable):
+            taken = self._claim.request._replace(ids=self._may_hold)
+            raise _InDoubt(error, taken, self._locks.store) from None
+        if not isinstance(error, Exception):
+            self._locks.log.warn(
+                f"the request may still take effect, and would then hold '{self._may_hold[0]}' "
+                "until its lease ends; see `mutex status`"
+            )
 
     def _is_over(self) -> bool:
         claim, left = self._claim, self._deadline - self._clock.now()
@@ -5244,7 +5302,8 @@ class _Wait:
             if len(got) == request.need and not slow:
                 ordered = sorted(got, key=lambda lock: request.ids.index(lock.id))
                 return _Claim(request, state, True, tuple(ordered), _deadline(sent, state, got))
-        return _Claim(request, state)
+        # It may have a part, if the rest was broken or lost before the take's reply came.
+        return _Claim(request, self._locks.give_back(request, state, self._locks.store))
 
     def _take_or_enter(self, store: _Store, state: _State) -> _Reply | None:
         request = self._claim.request
@@ -5437,7 +5496,11 @@ def _acquire(
             return claim._replace(min_hold=order.min_hold, hold_ends=hold_ends)
         held = tuple(sorted(outer.locks + claim.locks, key=lambda it: request.ids.index(it.id)))
         sent, entry = locks.clock.now(), _entry_into(request)._replace(renewing=None)
-        state, got = locks.persist(functools.partial(locks.store.extend, held, entry))
+        try:
+            state, got = locks.persist(functools.partial(locks.store.extend, held, entry))
+        except BaseException:
+            locks.abandon(request)
+            raise
         if len(got) == len(held):
             deadline = _deadline(sent, state, got)
             return _Claim(request, state, True, held, deadline, claim.waited, inherited)
@@ -5541,13 +5604,13 @@ class _Keeper:
         lock, self._standing = self._standing[0], ()
         return _Loss(lock, "unconfirmed", lock.expires)
 
-    def release(self) -> tuple[_Lock, ...]:
-        """Gives back whatever is still ours. Returns what stays held."""
+    def release(self) -> _Parting:
+        """Gives back whatever is still ours."""
         until = min(self.deadline, self._clock.now() + _RELEASE_PATIENCE)
         claim = self._claim._replace(locks=self.held)
-        kept, loss = self._locks.let_go(claim, self._request.reentrant, until)
-        self.loss = self.loss or loss
-        return kept
+        parting = self._locks.let_go(claim, self._request.reentrant, until)
+        self.loss = self.loss or parting.loss
+        return parting
 
 
 # ==================================================================================================
@@ -5925,7 +5988,9 @@ class _ServerStore(_Relay):
         return True
 
     def keeps_place(self, request: _Request) -> bool:
-        return "crowd" in self._features and not request.frozen
+        # These may go on from anywhere in the queue, so they have to look for themselves.
+        may_jump = request.frozen or request.parents or request.reentrant
+        return "crowd" in self._features and not may_jump
 
     def pause_far(self, request: _Request, seconds: float) -> bool:
         if not self.keeps_place(request):
@@ -6515,8 +6580,11 @@ if sys.platform != "win32":
                 os.setpgid(founder, founder)
             return founder
 
+        def _is_ending(self) -> bool:
+            return self._stopping or self._sweep_until < math.inf
+
         def _nap(self) -> float:
-            if self._stopping or self._sweep_until < math.inf:
+            if self._is_ending():
                 return 0.02
             # In slices, because a sleep does not count suspend.
             return max(0, min(self._term_at - _clock(), 0.25)) if self._pid else 3600
@@ -6636,7 +6704,7 @@ if sys.platform != "win32":
             now = _clock()
             if self._pid and now >= self._term_at and not self._dismissed:
                 self.order_stop(math.inf)
-            if self._stopping or self._sweep_until < math.inf:
+            if self._is_ending():
                 if overdue := now >= min(self._kill_at, self._sweep_until):
                     self._kill()
                 # A look misses one that forks and exits meanwhile, which the kernel does not.
@@ -8356,7 +8424,7 @@ class _Server:
         self._sleepers = _Sleepers(self._pool, self._end_pause)
         self._tally = _Tally()
         self._started = _clock()
-        self._under_way: set[object] = set()
+        self._under_way: dict[socket.socket, str] = {}  # with the attempt, if it is a take
         self.stopping = False
 
     def _load_certificate(self) -> ssl.SSLContext:
@@ -8480,7 +8548,7 @@ class _Server:
             closing.enter_context(plain)
             connection = closing.enter_context(self._secured(plain))
             while line := _read_until(connection, b"\n", _MAX_REQUEST):
-                self._under_way.add(connection)
+                self._under_way[connection] = ""
                 try:
                     if self.stopping:
                         return
@@ -8489,7 +8557,7 @@ class _Server:
                     else:
                         closing.pop_all()  # it has been parked
                 finally:
-                    self._under_way.discard(connection)
+                    del self._under_way[connection]
                 if "keep" not in reply:
                     return
 
@@ -8579,6 +8647,10 @@ class _Server:
             self._sleepers.admit(arguments[0].attempt)
             self._sleepers.park(arguments[0], connection, min(arguments[1], _MAX_FAR_PAUSE))
             return {}
+        if method == "take":
+            self._under_way[connection] = arguments[0].request.attempt
+        elif method == "leave":
+            self._await_take(arguments[0].attempt, timeout)
         result: Any
         if method == "pause":
             result = self._pause(connection, *arguments)
@@ -8590,6 +8662,14 @@ class _Server:
             self._sleepers.forget(getattr(arguments[0], "request", arguments[0]).attempt)
         reply = {"result": call.result.write(result)}
         return {**reply, "store": self._pool.name} if detailed else reply
+
+    def _await_take(self, attempt: str, timeout: float) -> None:
+        """A client that leaves goes by the reply to free what it took, so no take may follow."""
+        deadline = _clock() + timeout
+        while attempt and attempt in self._under_way.copy().values():
+            if _clock() >= deadline:
+                raise _Unavailable("the mutex server is still taking the lock")
+            time.sleep(0.01)
 
     def _pause(self, connection: socket.socket, request: _Request, seconds: float) -> bool:
         if seconds <= 0:  # a holder, asking whether there is word of a break
@@ -9032,6 +9112,8 @@ class Held:
         self._thread = threading.Thread(target=keeper.keep, args=(self._over.wait,), daemon=True)
         self._thread.start()
         self._exits = iter([True])
+        if self.lost:  # the lease has run out on the way here, so the block must not begin
+            self.release()
         if self._on_lost:
             threading.Thread(target=self._watch, args=(self._on_lost,), daemon=True).start()
         return self
@@ -10355,9 +10437,9 @@ class _Action:
         locks, asked = step.locks(self._workflow), step.read("asked")
         names, loss = _names(_ids_of(claim.locks)), step.read("lost")
         keep, until = not (unlock or asked.auto_release), _clock() + _RELEASE_PATIENCE
-        kept = claim.locks
+        kept, outlived = claim.locks, False
         try:
-            kept, found = locks.let_go(
+            kept, found, outlived = locks.let_go(
                 claim._replace(hold_ends=0) if unlock else claim, keep, 0 if keep else until
             )
             if kept and unlock:  # it was re-entered
@@ -10378,7 +10460,7 @@ class _Action:
             raise LockLost(_loss_text(loss))
         if loss:
             self._workflow.warn(_loss_text(loss))
-        elif kept or not keep:
+        elif kept or not (keep or outlived):
             self._workflow.say(f"{names} outlasts this job" if kept else f"Released {names}")
 
     def post(self) -> None:
@@ -11097,14 +11179,14 @@ class _Commands:
     def _release(self, program: _Program, keeper: _Keeper, claim: _Claim) -> None:
         console, reported = self._console, keeper.loss
         try:
-            kept = keeper.release()
+            kept, _, outlived = keeper.release()
         except MutexError as error:
             if _clock() < keeper.deadline and not claim.inherited:
                 console.alert(_stranded_text(keeper.held, keeper.store, error))
             return
         if keeper.loss and not reported and not program.stopped:
             console.alert(_loss_text(keeper.loss))
-        elif not keeper.loss and "--json" not in self._options:
+        elif not (keeper.loss or outlived or "--json" in self._options):
             names = _names(_ids_of(kept or keeper.held))
             why = "for --min-hold" if claim.min_hold else "as it is reentrant"
             why = "for the outer mutex" if claim.inherited else why

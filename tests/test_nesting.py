@@ -143,7 +143,7 @@ def test_an_inner_program_that_outlives_the_outer_one_never_runs_beside_the_next
     script = f'{in_shell(anywhere)} lock x --inherit -- sh -c "$0" & exec cat'
     outer = anywhere.start("lock", "x", "--", "sh", "-c", script, SLOW_TO_STOP)
     waiter = successor(anywhere, [got(outer)[2]], "x")
-    assert outer.finish() == 0
+    assert outer.finish() == 0 and "Released" not in outer.stderr
     assert (waiter.wait(), waiter.stdout) == (0, "alone\n")
 
 

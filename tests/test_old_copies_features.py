@@ -111,6 +111,19 @@ def test_unlocking_an_old_holder_lets_nobody_start_beside_its_program(anywhere):
     old.run("lock", "x", "-i", "0")
 
 
+@pytest.mark.parametrize("old_copy_comes", ["first", "second"])
+def test_unlock_stops_a_program_under_a_lock_that_an_old_copy_has_a_part_in(local, old_copy_comes):
+    words = ("x", "-o", "me", "--reentrant", "-e", "1h")
+    if old_copy_comes == "first":
+        old_copy(local).run("lock", *words)
+    holder = local.hold(*words)
+    if old_copy_comes == "second":
+        old_copy(local).run("lock", *words)
+    unlocker = local.start("unlock", "x", "-o", "me").said("Stopping the work")
+    assert holder.wait() == 4
+    assert unlocker.process.poll() is None and local.json("status", "x")["held"]
+
+
 @pytest.mark.parametrize("verb", [["break", "-r", "hung"], ["unlock"]], ids=lambda verb: verb[0])
 @on_each_queue
 def test_an_old_waiter_starts_only_when_the_stopped_program_has_ended(queued, verb):

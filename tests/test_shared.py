@@ -235,3 +235,10 @@ def test_held_slots_are_mentioned_as_other_locks(anywhere):
     for command in ("wait", "lock"):
         said = anywhere.run(command, "x").stderr
         assert "x#1, x#2" in said and "other locks" in said
+
+
+def test_an_owner_who_holds_nothing_does_not_unlock_one_of_several_unnamed_readers(local):
+    for _ in range(2):
+        local.run("lock", "x", "--shared")
+    assert "several readers" in local.run("unlock", "x", "-o", "me", code=2).stderr
+    assert len(local.json("status", "x")["holders"]) == 2

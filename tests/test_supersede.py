@@ -98,3 +98,14 @@ def test_the_order_must_be_a_whole_number(local):
     for order in ("", "v1.2", "-1", "9" * 19):
         assert "--supersede" in local.run("lock", "x", f"--supersede={order}", code=2).stderr
     local.run("lock", "x", "--supersede", "20260101120000")
+
+
+@on_each_queue
+def test_one_that_is_frozen_out_supersedes_its_like_but_not_an_allowed_owner(anywhere):
+    anywhere.run("freeze", "x", "-r", "holiday", "--allow", "run 1")
+    holder = anywhere.hold("x", "-o", "run 1")
+    allowed, nine = (anywhere.queue("x", *run(it), "-w", "forever") for it in (1, 9))
+    anywhere.queue("x", *run(10), "-w", "forever")
+    assert (nine.wait(), holder.finish()) == (4, 0)
+    assert got(allowed) and allowed.finish() == 0
+    anywhere.run("lock", "x", *run(1), "--", "true")

@@ -106,13 +106,23 @@ class Ledger:
         if request.rank is not None:
             self._rank(waiter, now)
 
+    def _contested(self, ids, high, low, now):
+        """Those of the ids for which no freeze favours the lower number."""
+        return [
+            each
+            for each in ids
+            if self.is_frozen(each, low.request.owner, now)
+            or not self.is_frozen(each, high.request.owner, now)
+        ]
+
     def _rank(self, newcomer, now):
         """Where several ids are at stake, a rival may itself be beaten, and then need not count."""
         ranked = [it for it in self.waiters.values() if it.request.rank is not None]
         for other in ranked:
             for low, high in ((newcomer, other), (other, newcomer)):
                 counts = high.lapses > now and not high.may_leave
-                if counts and high.request.rank > low.request.rank and {*high.ids} & {*low.ids}:
+                ids = self._contested({*high.ids} & {*low.ids}, high, low, now)
+                if counts and high.request.rank > low.request.rank and ids:
                     low.must_leave = True
         for waiter in ranked:
             ids, rank = {*waiter.request.ids}, waiter.request.rank
@@ -120,15 +130,18 @@ class Ledger:
                 it.id for each in ids for it in self.holders(each, now) if (it.rank or 0) > rank
             }
             waiter.must_leave |= waiter is newcomer and not held.isdisjoint(waiter.ids)
-            rivals = [it for it in ranked if it.lapses > now and ids & {*it.request.ids}]
+            live = (it for it in ranked if it.lapses > now)
+            rivals = [
+                it for it in live if self._contested(ids & {*it.request.ids}, it, waiter, now)
+            ]
             if held or any(it.request.rank > rank for it in rivals):
                 waiter.may_leave = True
                 self.outranked.add(waiter.request.attempt)
 
     def change_freezes(self, pattern, new, now):
         """`new` is None for a thaw. Frozen waiters get their places back."""
-        for key, freeze in self.freezes.items():
-            if freeze.pattern == pattern and not (new and key == new.key):
+        for freeze in self.freezes.values():
+            if freeze.pattern == pattern and not (new and new.key in self.freezes):
                 freeze.ends = min(freeze.ends, now)
         if new:
             self.freezes.setdefault(new.key, Freeze(new))

@@ -144,6 +144,11 @@ def nobody_is_superseded(real, state):
     return ()
 
 
+@breaks("progress", "_competes")
+def a_frozen_waiter_supersedes_an_allowed_one(real, state, rival, waiter):
+    return real(state._replace(freezes=()), rival, waiter)
+
+
 @breaks("freeze", "_may_take")
 def the_guard_overlooks_freezes(real, state, plan):
     return real(state._replace(freezes=()), plan)

@@ -186,10 +186,10 @@ class MemoryStore(mutex._Store):
                 break
         return tuple(entries)
 
-    def _end_freezes(self, pattern, by, sparing):
+    def _end_freezes(self, pattern, by, is_repeat=False):
         now, ended = self._clock(), []
         for key, freeze in self._freezes.items():
-            if freeze.pattern == pattern and freeze.expires > now and key != sparing:
+            if freeze.pattern == pattern and freeze.expires > now and not is_repeat:
                 self._freezes[key] = freeze._replace(expires=now, thawed_by=by)
                 ended.append(self._freezes[key])
         for attempt, waiter in self._waiters.items():
@@ -202,11 +202,11 @@ class MemoryStore(mutex._Store):
     def freeze(self, freeze, lease):
         now = self._clock()
         new = freeze._replace(created=now, expires=mutex._expiry(now, lease))
-        new = self._freezes.setdefault(freeze.key, new)
-        return (new, *self._end_freezes(new.pattern, new.by, new.key))
+        replaced = self._end_freezes(new.pattern, new.by, new.key in self._freezes)
+        return (self._freezes.setdefault(new.key, new), *replaced)
 
     def thaw(self, pattern, by):
-        return self._end_freezes(pattern, by, None)
+        return self._end_freezes(pattern, by)
 
     def freezes(self, since):
         start = mutex._expiry(self._clock(), -since)

@@ -1,0 +1,181 @@
+"""Something happens between two of the calls that one operation makes on its store."""
+
+import contextlib
+import signal
+import subprocess
+import threading
+
+import pytest
+
+import mutex
+from support.cli import got
+from support.crowd import QUEUE, stand_in_line
+from support.oncall import slow_holder, status
+from support.postgres import fresh_database, sql
+from support.processes import alive, free_port, until
+from support.proxy import Proxy
+from support.team import TeamServer
+
+on_each_database = pytest.mark.parametrize("queued", ["sqlite", "postgres"], indirect=True)
+TAKE = b"INSERT INTO releasetools_mutex AS"
+
+
+@pytest.fixture
+def after(monkeypatch):
+    """after(METHOD, then): `then` follows the first such call whose arguments pass `when`."""
+
+    def arrange(method, then, when=lambda *arguments: True):
+        pending = [then]
+        for kind in (mutex._SqliteStore, mutex._PostgresStore):
+
+            def call(store, *arguments, real=getattr(kind, method)):  # noqa: B008
+                result = real(store, *arguments)
+                if pending and when(*arguments):
+                    pending.pop()()
+                return result
+
+            monkeypatch.setattr(kind, method, call)
+
+    return arrange
+
+
+@pytest.fixture
+def relay(postgres):
+    """A proxy in front of an empty database, which is at `direct`."""
+    with fresh_database(postgres.url("")) as url, Proxy(postgres.port) as proxy:
+        proxy.direct = url
+        yield proxy
+
+
+def lose_the_reply():
+    raise mutex._Unavailable("the reply was lost")
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@on_each_database
+def test_a_request_that_has_lost_a_part_gives_back_the_rest(client, after):
+    def break_one():
+        client.break_lock("u", "in the way", max_wait=0)
+        lose_the_reply()
+
+    after("take", break_one)
+    with pytest.raises(mutex.NotAcquired):
+        client.lock(all=["u", "v"], expiration="1h", max_wait=0).acquire()
+    assert client.list().locks == ()
+
+
+@on_each_database
+def test_an_interrupted_heir_leaves_nothing_behind(client, after):
+    with client.lock("outer", expiration="1h"):
+        after("extend", interrupt, when=lambda locks, renewal: renewal.starts)
+        with pytest.raises(KeyboardInterrupt):
+            client.lock(all=["outer", "more"], inherit=True, expiration="1h").acquire()
+    assert client.list().locks == ()
+
+
+@on_each_database
+def test_a_repeated_freeze_does_not_end_a_later_one(client, after):
+    def freeze_again():
+        client.freeze("prod/*", "the later one")
+        lose_the_reply()
+
+    after("freeze", freeze_again)
+    client.freeze("prod/*", "the earlier one")
+    assert [freeze.reason for freeze in client.status("prod/db").freezes] == ["the later one"]
+
+
+def test_a_block_does_not_begin_once_its_lease_is_over(here, local, monkeypatch):
+    def stall(*_):
+        local.run("lock", "x", "-o", "the next", "-e", "1h")
+
+    monkeypatch.setattr(mutex._Wait, "_leave_queue", stall)
+    began = []
+    with pytest.raises(mutex.LockLost), here.lock("x", expiration=1):
+        began.append(True)
+    assert not began
+    assert here.status("x").lock.owner == "the next"
+
+
+@on_each_database
+@pytest.mark.parametrize("other", ["idle", "a block"])
+def test_unlock_frees_no_lock_under_a_program_that_has_just_entered(queued, client, after, other):
+    with contextlib.ExitStack() as stack:
+        if other == "idle":
+            queued.run("lock", "x", "-o", "me", "-e", "1h")
+        else:
+            stack.enter_context(contextlib.suppress(mutex.LockLost))
+            stack.enter_context(client.lock("x", owner="me", expiration="1h"))
+        slow_holder(queued, "y", "-o", "me", "-e", "1h")
+        late = []
+
+        def enter():
+            late.append(queued.contend("x", "-o", "me", "--reentrant", "-w", "forever"))
+            until(lambda: late[0].stdout or "Waiting for" in late[0].stderr)
+
+        after("revoke", enter)
+        locks = mutex._Locks(mutex._store_at(mutex._configured_url(), mutex._Log()), mutex._Log())
+        stack.callback(locks.store.close)
+        assert locks.unlock(mutex._new_request(("x", "y"), 2, "me")).outcome == "unlocked"
+    _, token, pid = got(late[0])
+    assert alive(pid) and status(queued)["lock"]["token"] == token
+
+
+def test_a_signal_during_a_slow_take_through_a_server_leaves_no_lock(cli, relay):
+    client = TeamServer(cli.use(relay.url(relay.direct))).client()
+    arrived = threading.Event()
+
+    def delay():
+        arrived.set()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # it must not get away meanwhile
+            command.process.wait(1)
+
+    relay.before(TAKE, delay)
+    command = client.contend("x", "-e", "1h")
+    assert arrived.wait(60)
+    command.signal(signal.SIGTERM)
+    assert command.wait() == 128 + signal.SIGTERM
+    until(lambda: sql(relay.direct, "SELECT FROM releasetools_mutex_history"))
+    assert not status(cli)["held"] or "may still take effect" in command.stderr
+
+
+def test_a_signal_during_a_take_that_cannot_be_undone_says_so(cli, relay):
+    cli.use(relay.url(relay.direct)).run("list")
+    arrived = threading.Event()
+    relay.before(TAKE, lambda: (relay.silence(), arrived.set()))
+    command = cli.contend("x", "-e", "1h")
+    assert arrived.wait(60)
+    command.signal(signal.SIGTERM)
+    assert command.wait() == 128 + signal.SIGTERM
+    assert "may still take effect" in command.stderr
+
+
+def test_a_store_that_was_never_reached_leaves_nothing_in_doubt(cli):
+    complaint = cli.use(f"postgres://al@127.0.0.1:{free_port()}/db").run("lock", "x", code=1).stderr
+    assert "cannot connect" in complaint and "take effect" not in complaint
+
+
+def test_a_nested_waiter_far_back_on_a_server_still_passes_who_waits_for_its_parent(cli, database):
+    server = TeamServer(cli.use(database))
+    cli.run("lock", "inner", "-e", "1h")
+    with mutex.Client(database) as python, python.lock("outer") as outer:
+        stand_in_line(database, "inner", 45)
+        sql(database, f"UPDATE {QUEUE} SET ids = ARRAY['outer', 'inner'], need = 2")
+        nested = server.client().queue("inner", "-w", "forever", "-i", "1", env=outer.env)
+        cli.run("unlock", "inner")
+        assert got(nested)[0] == "inner"
+
+
+def test_a_release_in_format_1_spares_work_that_inherited_the_lock(cli, database):
+    """As from a connection that could not upgrade the tables a moment before another did."""
+    store = mutex._store_at(database, mutex._Log())
+    with contextlib.closing(store):
+        order = mutex._build_order(mutex._Options({"id": "x"}), mutex._Caller(), True)
+        held = mutex._acquire(mutex._Locks(store, mutex._Log()), order).locks
+        env = mutex._program_variables(held, ())
+        heir = cli.use(database).hold("x", "--inherit", env=env)
+        store._tables._upgrade_at = float("inf")
+        assert store.drop(held, mutex._RELEASED).changed == ()
+    assert status(cli)["lock"]["token"] == got(heir)[1]
