@@ -96,7 +96,7 @@ if TYPE_CHECKING:
 # Contract
 # ==================================================================================================
 
-__version__ = "1.1.0"
+__version__ = "1.1.1"
 __all__ = [
     "Client",
     "ConfigError",
@@ -4205,7 +4205,7 @@ class _SqliteStore(_Store):
         self._write(lambda tables: tables.rows("UPDATE tokens SET latest = latest"))
         yield "connection", f"SQLite, in {self.path}"
         yield "round trip", _timed(lambda: self.look(("doctor",), False))
-        yield "schema", f"complete, format {_SQLITE_FORMAT}"
+        yield "schema", "complete"
 
 
 # ==================================================================================================
@@ -5020,6 +5020,8 @@ class _Locks:
         if locks:
             state, dropped = self.drop(locks, ending, until)
             gone += tuple(lock for lock in locks if lock in told or lock.id in _ids_of(dropped))
+            unstoppable = (lock for lock in live if lock.work and not _has_program(lock))
+            silent += tuple(lock for lock in unstoppable if lock.id in _ids_of(dropped))
         if gone:
             stopped = tuple(it for it in told if _has_program(it) and it.id not in _ids_of(silent))
             return _Outcome("unlocked", gone[0].id, gone, state.now, False, stopped, silent)
@@ -5276,7 +5278,8 @@ class _Wait:
             claim = self._locks.persist(attempt, self._deadline)
             self._claim = claim._replace(waited=self._waited())
             self._queue_moved = _ahead(claim.state, claim.request) < ahead
-            if claim.state.slots and not self._sleeps:
+            has_readers = any(lock.shared for lock in claim.state.locks)  # as _slots_text advises
+            if claim.state.slots and not (self._sleeps or has_readers):
                 self._locks.log.warn(_slots_text(claim.state))
             if claim.acquired or not self._observer.clears_way(self._claim):
                 return

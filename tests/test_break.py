@@ -262,3 +262,10 @@ def test_an_empty_token_unlocks_nothing(local):
     local.run("lock", "x")
     local.run("unlock", "x", "--token", "", code=2)
     local.run("status", "x")
+
+
+def test_unlock_warns_of_work_that_it_cannot_stop(local):
+    local.hold("x", "--on-lost", "warn")
+    assert "may still be running" in local.run("unlock", "x").stderr
+    local.run("lock", "x")
+    assert "warning" not in local.run("unlock", "x").stderr

@@ -159,3 +159,9 @@ def test_an_owner_who_has_none_of_a_pool_is_told_so(anywhere):
     assert (refusal["outcome"], refusal["lock"]) == ("not-found", None)
     assert "None of 's1' and 's2' is yours" in anywhere.run("unlock", *pool).stderr
     assert anywhere.json("list")["locks"] == [{**theirs, "waiting": 0}]
+
+
+def test_slots_whose_users_also_share_the_id_draw_no_warning(local):
+    local.run("lock", "db", "--slots", "2")
+    assert "slots of 'db'" not in local.run("lock", "db", "--shared").stderr
+    assert "slots of 'db'" not in local.run("try-lock", "db", code=4).stderr

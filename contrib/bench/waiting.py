@@ -9,7 +9,7 @@ import re
 import time
 from pathlib import Path
 
-from rig import SCRIPT, Command, client, show, take_turns
+from rig import INSTALLED, SCRIPT, Command, client, show, take_turns
 
 from support.postgres import Postgres
 from support.processes import until
@@ -30,10 +30,25 @@ def idle_waiters(postgres: Postgres) -> None:
             time.sleep(WINDOW)
             rate = (len(proxy.requests) - before) / WINDOW
             show(f"{IDLERS} idle waiters, round trips a second", f"{rate:.1f}")
-            status = Path(f"/proc/{waiters[-1].pid}/status").read_text()
-            for label, field in (("now", "VmRSS"), ("at its peak", "VmHWM")):
-                kilobytes = int(re.findall(rf"{field}:\s+(\d+)", status)[0])
-                show(f"a waiting mutex.py, resident {label}", f"{kilobytes / 1024:.1f} MiB")
+
+
+def memory(postgres: Postgres) -> None:
+    """Pages that the guard shares with mutex count in full for each."""
+    with client(postgres.url()) as mutex:
+        mutex.run("lock", "busy", "-e", "1h")
+        for label, command in {"installed": INSTALLED, "as a script": SCRIPT}.items():
+            mutex.command = command
+            pid = mutex.queue("busy", "-w", "forever").pid
+            time.sleep(2)
+            (guard,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+            now, peak = (mebibytes(pid, field) for field in ("VmRSS", "VmHWM"))
+            show(f"a waiter, {label}: resident; at its peak", f"{now:.1f}; {peak:.1f} MiB")
+            show("  its guard", f"{mebibytes(int(guard), 'VmRSS'):.1f} MiB")
+
+
+def mebibytes(pid: int, field: str) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1024
 
 
 def pool(postgres: Postgres) -> None:
@@ -47,5 +62,6 @@ def pool(postgres: Postgres) -> None:
 
 if __name__ == "__main__":
     with Postgres() as cluster:
+        memory(cluster)
         pool(cluster)
         idle_waiters(cluster)
