@@ -118,7 +118,7 @@ runs:
         MUTEX_INPUT_JOB_TOKEN: ${{ github.token }}
 
     - if: steps.prepare.outputs.layout == 'other'
-      uses: ./.mutex-post-step
+      uses: ./.mutex-post-step-2
       with:
         step: ${{ steps.prepare.outputs.step }}
         start: ${{ steps.prepare.outputs.start }}

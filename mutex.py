@@ -1136,8 +1136,15 @@ def _rival_of(state: _State, request: _Request) -> _Rival | None:
     return waiter.rival if waiter else None
 
 
+def _is_frozen_out(state: _State, waiter: _Waiter) -> bool:
+    allowed = [each for each in waiter.ids if not _freeze_on(state, each, waiter.owner)]
+    return len(allowed) < (waiter.wants[1] if waiter.wants else waiter.need)
+
+
 def _competes(state: _State, rival: _Waiter, waiter: _Waiter) -> bool:
     """One that is frozen out is no rival of one that the freeze allows."""
+    if _is_frozen_out(state, rival) and not _is_frozen_out(state, waiter):
+        return False
     return rival.lapses > state.now and any(
         _freeze_on(state, lock_id, waiter.owner) or not _freeze_on(state, lock_id, rival.owner)
         for lock_id in set(rival.ids) & set(waiter.ids)
@@ -2182,6 +2189,15 @@ def _open_socket(target: _Target, timeout: float) -> socket.socket:
     return sock
 
 
+def _withdraw(sock: socket.socket) -> None:
+    """Before closing: or the kernel would deliver a request that we gave up on, however late."""
+    import socket
+    import struct
+
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
 class _Wire:
     """Stands in for pg8000's socket and its reader, whose buffer would hide notifications."""
 
@@ -2567,7 +2583,8 @@ class _Session:
             return _NotPrimary(f"{target} is read-only; use the primary", reached=False)
         if code:
             self.close()
-        else:  # it may be mid-reply, and the server may have gone for good
+        elif self.wire:  # it may be mid-reply, and the server may have gone for good
+            _withdraw(self.wire.sock)
             self._turn_to_next()
         if not isinstance(error, Exception):
             return error
@@ -2832,6 +2849,11 @@ class _Statements:
     def _new(self, sql: str, otherwise: str = "") -> str:
         return sql if self.upgraded else otherwise
 
+    def _work(self) -> str:
+        """Of a history row `h`. Even by format 1, since another client may have upgraded since."""
+        details = self._new("details", "to_jsonb(h)->'details'")
+        return f"coalesce({details}->'work', '{{}}')"
+
     def _locks(self, where: str) -> str:
         """The rows, and what stands behind them."""
         tail = (
@@ -3005,7 +3027,7 @@ class _Statements:
                 THEN '{_REENTERED_OPENLY}' ELSE '{_REENTERED}' END"""
         expires = f"greatest({_PG_EXPIRES}, {expiry})"
         if renewal.until:
-            idle = self._new(f"AND coalesce({ended}->'work', '{{}}') = '{{}}'")
+            idle = f"AND {self._work()} - {_sql(renewal.ends or '')} = '{{}}'"
             expires = f"""coalesce((SELECT greatest({_pg_timestamp(renewal.until)}, {_PG_NOW})
                 FROM releasetools_mutex_history h WHERE h.id = l.id AND h.created_at = l.created_at
                   AND NOT {_PG_REENTERED} {idle}), {expires})"""
@@ -3049,9 +3071,7 @@ class _Statements:
               WHERE {_pg_pinned("h", pins)};"""
 
     def drop(self, locks: Sequence[_Lock], ending: _Ending) -> str:
-        # Going by format 1, we must not overlook details that another client has added since.
-        details = self._new("details", "to_jsonb(h)->'details'")
-        lent = f"coalesce({details}->'work', '{{}}') - attempt <> '{{}}'"
+        lent = f"{self._work()} - attempt <> '{{}}'"
         spared = f"{_PG_REENTERED} OR {lent}" if ending.how == "released" else "false"
         if ending.if_idle:
             spared = f"details->'work' IS DISTINCT FROM '{{}}' OR attempt = '{_REENTERED}'"
@@ -3118,19 +3138,28 @@ class _Statements:
 
     def supersede(self, ids: Sequence[str]) -> str:
         ranked = f"ids && {_sql(ids)} AND details ? 'rank' AND NOT details ? 'rival'"
-        competes = f"""EXISTS (SELECT FROM unnest(r.ids) wanted WHERE wanted = ANY(q.ids) AND (holds
-            OR EXISTS (SELECT FROM releasetools_mutex_freezes WHERE {_pg_freezes("q.owner")})
-            OR NOT EXISTS (
-              SELECT FROM releasetools_mutex_freezes WHERE {_pg_freezes("r.owner")})))"""
-        rival = f"""(SELECT jsonb_build_array(rank, r.owner, r.host, r.url)
-            FROM ranks r, {_PG_CLOCK} WHERE rank > q.details->'rank' AND {competes}
-            ORDER BY rank DESC LIMIT 1)"""
+
+        def frozen(row: str) -> str:
+            test = _pg_freezes(f"{row}.owner")
+            return f"EXISTS (SELECT FROM releasetools_mutex_freezes WHERE {test})"
+
+        def frozen_out(row: str) -> str:
+            return f"""(SELECT count(*) FROM unnest({row}.ids) wanted WHERE NOT {frozen(row)})
+                < coalesce(({row}.details->'wants'->>1)::int, {row}.need)"""
+
+        competes = f"""({frozen_out("q")} OR NOT {frozen_out("r")}) AND EXISTS (
+            SELECT FROM unnest(r.ids) wanted
+            WHERE wanted = ANY(q.ids) AND ({frozen("q")} OR NOT {frozen("r")}))"""
+        rival = f"""(SELECT jsonb_build_array(r.details->'rank', r.owner, r.host, r.url)
+            FROM ranks r, {_PG_CLOCK} WHERE r.ids && q.ids AND r.details->'rank' > q.details->'rank'
+              AND (r.need IS NULL OR {competes}) ORDER BY r.details->'rank' DESC LIMIT 1)"""
+        holder = "ARRAY[h.id], NULL, details, h.owner, host, url"
         return f"""WITH ranks AS (
-              SELECT ids, details->'rank' AS rank, owner, host, url, false AS holds
+              SELECT ids, need, details, owner, host, url
                 FROM releasetools_mutex_queue WHERE {ranked} AND lapses_at > {_PG_NOW}
-              UNION ALL SELECT ARRAY[h.id], details->'rank', h.owner, host, url, true
+              UNION ALL SELECT {holder}
                 FROM {_PG_LOCKS} WHERE l.id = ANY({_sql(ids)}) AND {_PG_EXPIRES} > {_PG_NOW}
-              UNION ALL SELECT ARRAY[h.id], details->'rank', h.owner, host, url, true
+              UNION ALL SELECT {holder}
                 FROM releasetools_mutex l, releasetools_mutex_history h
                 WHERE l.id = ANY({_sql(ids)}) AND {_PG_BEHIND} AND ends_at > {_PG_NOW}),
             beaten AS (UPDATE releasetools_mutex_queue q
@@ -4358,6 +4387,7 @@ _LEASE_HEADING = "mutex lease 1\n\n"
 _GIT_TRAITS = _Traits(default_lease=600, queued=False, lag=2, features=("break",))
 _LEASE_KEYS = _LOCK.names[1:]  # the id is in the name of the ref
 _GIT_SLACK = 3000
+_GIT_LONGEST_LAG = 60_000  # after that, a missing token ref has been deleted
 _UPDATE_REFS = "mutation($input: UpdateRefsInput!) { updateRefs(input: $input) { __typename } }"
 
 
@@ -4585,6 +4615,9 @@ class _GitStore(_Store):
         oid = self._make_commit(_granted(plan.request, "", created, expires, token), latest.tree)
         updates = {_lock_ref(each): (oids[each], oid) for each in plan.ids}
         updates.update({_token_ref(each): (counters[each], oid) for each in plan.ids})
+        if plan.request.reentrant:  # as read, or the owner could get a second id of a pool
+            others = (each for each in _ids_of(state.locks) if each not in plan.ids)
+            updates.update({_lock_ref(each): (oids[each], oids[each]) for each in others})
         if not self._swap(updates):
             return self.look(state.ids, False)
         state = self._state({**oids, **dict.fromkeys(plan.ids, oid)})
@@ -4602,8 +4635,13 @@ class _GitStore(_Store):
                 (state.lock(it.id) or it._replace(created=-1)).created >= it.created for it in locks
             )
 
-        if not all(oids.values()):
-            self._within_lag(settled)
+        if not all(oids.values()) and not self._within_lag(settled):
+            # Its take moved the token ref as well, which stays. So that tells late from gone.
+            taken = max((lock.created for lock in locks if lock.token), default=0)
+            if self._rest.now() < taken + _GIT_LONGEST_LAG:
+                if self._counters(oids)[1].lock.created < taken:
+                    raise _Unavailable("GitHub does not show the lock yet")
+                settled()
         return oids
 
     def _rewrite(
@@ -4736,8 +4774,13 @@ def _has_program(lock: _Lock) -> bool:
     return any(work.stoppable for work in lock.work)
 
 
-def _is_under(lock: _Lock, request: _Request) -> bool:
-    return any(work.attempt == request.attempt for work in lock.work or ())
+def _part_of(state: _State, request: _Request) -> tuple[_Lock, ...]:
+    """The locks that a request has taken, or has put its work under."""
+    return tuple(
+        lock
+        for lock in _holders(state)
+        if request.attempt in (lock.attempt, *(work.attempt for work in lock.work or ()))
+    )
 
 
 def _candidates(state: _State, lock_id: str, owner: str | None, token: int | None) -> list[_Lock]:
@@ -4801,31 +4844,31 @@ class _Locks:
             with contextlib.suppress(_Unavailable):
                 self.store.wake(tuple(sorted(attempts)))
 
-    def leave(self, request: _Request, gave_up: bool = True) -> None:
+    def leave(self, request: _Request, gave_up: bool = True) -> _State:
         state = self.store.leave(request, gave_up).state
         self.pass_on(state, _first_in_line(state))
+        return state
 
-    def abandon(self, request: _Request) -> bool:
-        """After an interruption or a fault: leaves the queue, and frees what the request took."""
-        store = self.store.view(timeout=2)
+    def abandon(self, request: _Request) -> tuple[_Lock, ...] | None:
+        """Leaves the queue, and gives back the request's part in any locks.
+
+        Returns those locks, or None if the store did not answer. The request must not be used
+        again, since these writes may land late.
+        """
+        hasty = _Locks(self.store.view(timeout=2), self.log, clock=self.clock)
         try:
-            state = store.leave(request, True).state
-            self.pass_on(self.give_back(request, state, store))
+            part = _part_of(hasty.leave(request), request)
+            hasty.give_back(request, part)
         except MutexError as error:
             self.log.debug(f"could not leave the queue: {error}")
-            return False
-        return True
+            return None
+        return part
 
-    def give_back(self, request: _Request, state: _State, store: _Store) -> _State:
-        """Undoes a request's part in the locks of `state`. Returns how things then stand."""
-        taken = tuple(lock for lock in state.locks if lock.attempt == request.attempt)
-        freed = set(map(_pin_of, store.drop(taken, _RELEASED).changed if taken else ()))
-        entered = tuple(
-            lock for lock in _holders(state) if _is_under(lock, request) and lock.pin not in freed
-        )
-        if entered:
-            self._free_stopped(store.extend(entered, _Renewal(ends=request.attempt)).state, entered)
-        return store.look(request.ids, False).state if taken or entered else state
+    def give_back(self, request: _Request, part: tuple[_Lock, ...]) -> None:
+        taken = tuple(lock for lock in part if lock.attempt == request.attempt)
+        freed = set(map(_pin_of, self.drop(taken, _RELEASED).changed if taken else ()))
+        entered = tuple(lock for lock in part if lock.pin not in freed)
+        self._end_work(entered, _Renewal(ends=request.attempt), 0)
 
     def _entry(self, lock: _Lock) -> _Entry | None:
         """An acquisition's history, or None if the store has none. Raises if it cannot tell."""
@@ -4900,14 +4943,21 @@ class _Locks:
         if own and not (keep or holds_on):
             own, loss = self.release(own, until)
             if lent := tuple(lock for lock in own if not lock.reentered):
+                end = (
+                    "its lease ends" if lent[0].expires < _NEVER else "you run `mutex break --now`"
+                )
                 self.log.warn(
                     f"work that inherited '{lent[0].id}' is still running, or was killed; the lock "
-                    "passes on when that has stopped, or else when its lease ends"
+                    f"passes on when that has stopped, or else when {end}"
                 )
                 outlived = True
                 self.persist(lambda: self.store.revoke(lent, _OUTLIVED), until)
         hold = _expiry(max(lock.created for lock in own), claim.min_hold) if holds_on else None
-        over = _Renewal(0, False if request.renewing else None, ends=request.attempt, until=hold)
+        # A run's lease has to cover the gap until its next job.
+        lease = request.lease if keep and request.for_run and request.renewing else 0
+        over = _Renewal(
+            lease, False if request.renewing else None, ends=request.attempt, until=hold
+        )
         own, own_loss = self._end_work(own, over, until)
         inherited, outer_loss = self._end_work(inherited, _Renewal(ends=request.attempt), until)
         if own_loss and own_loss.cause == _OUTLIVED:  # that was our own doing
@@ -4921,28 +4971,28 @@ class _Locks:
         if not locks:
             return (), None
         state, _ = self.persist(lambda: self.store.extend(locks, over), until)
-        self._free_stopped(state, locks, until)
+        standing = _unchanged(state, locks)
+        # The last work to end under a lock that has been told to stop lets it pass on.
+        if stopped := tuple(lock for lock in standing if lock.ending and lock.work == ()):
+            self.drop(stopped, _Ending("unlocked", if_idle=True), until)
         served = over.until and over.until <= state.now  # a minimum hold that has just ended
         loss = None if served else _first_loss(state, locks)
-        return tuple(lock for lock in _unchanged(state, locks) if not lock.ending), loss
+        return tuple(lock for lock in standing if not lock.ending), loss
 
-    def _free_stopped(self, state: _State, locks: tuple[_Lock, ...], until: float = 0) -> None:
-        """The last work to end under a lock that has been told to stop lets it pass on."""
-        if idle := tuple(it for it in _unchanged(state, locks) if it.ending and it.work == ()):
-            self.drop(idle, _Ending("unlocked", if_idle=True), until)
-
-    def verify(self, locks: tuple[_Lock, ...]) -> _Loss | None:
+    def verify(self, locks: tuple[_Lock, ...], lease: int | None = 0) -> _Loss | None:
         """Whether these acquisitions still stand. It asks by a write, since a read may lag."""
-        state, _ = self.persist(lambda: self.store.extend(locks, _Renewal()))
+        state, _ = self.persist(lambda: self.store.extend(locks, _Renewal(lease)))
         loss = _first_loss(state, locks)
         return loss and self.explain(loss)
 
-    def _look_first(self, operation: str, request: _Request, until: float) -> _State:
+    def _look_first(
+        self, operation: str, request: _Request, until: float, expected: Callable[[_State], object]
+    ) -> _State:
         """Looking first pins the write to one acquisition. Unpinned, an unlock that is repeated
         after a lost reply would free the next holder's lock."""
         store = self.store_for(operation, request.ids, request.owner)
         state = self.persist(lambda: store.look(request.ids, False), until).state
-        if len(state.locks) < request.need and self.traits().lag:
+        if not expected(state) and self.traits().lag:
             self.clock.sleep(self.traits().lag)
             state = self.persist(lambda: self.store.look(request.ids, False), until).state
         return state
@@ -4959,6 +5009,16 @@ class _Locks:
             if token and not by_token and (locks[1:] or not owner):
                 raise UsageError("on git refs, ids can have the same token; name the id you got")
         return locks
+
+    def _look_for_own(
+        self, operation: str, request: _Request, token: int | None, until: float
+    ) -> _State:
+        def is_own(state: _State) -> bool:
+            locks = self._choose(state, request, token)
+            own = _ids_of(lock for lock in locks if not _refusal(lock, request.owner, token))
+            return len(own) >= request.need
+
+        return self._look_first(operation, request, until, is_own)
 
     def _stop(
         self,
@@ -4982,7 +5042,9 @@ class _Locks:
         state = revoke()
         while True:
             if idle := tuple(lock for lock in standing(state) if lock.work == ()):
-                state = self.drop(idle, ending._replace(if_idle=True), deadline).state
+                after = self.drop(idle, ending._replace(if_idle=True), deadline).state
+                others = tuple(lock for lock in state.locks if lock.id not in after.ids)
+                state = after._replace(locks=after.locks + others)
             pending = tuple(filter(matters, standing(state)))
             if not pending or self.clock.now() >= deadline:
                 return pending
@@ -5000,7 +5062,7 @@ class _Locks:
         ending: _Ending | None = None,
     ) -> _Outcome:
         """Stops a wrapped program first, unless it is given the `ending` to drop the lock with."""
-        state = self._look_first("unlock", request, until)
+        state = self._look_for_own("unlock", request, token, until)
         locks = self._choose(state, request, token)
         for lock in locks:
             if refusal := veto(lock, state.now) or _refusal(lock, request.owner, token):
@@ -5014,8 +5076,9 @@ class _Locks:
             state, gone = self.drop(locks, ending._replace(if_idle=True), until)
             locks = _unchanged(state, locks)  # those with work, even if it has only just begun
         live = tuple(lock for lock in locks if lock.expires > state.now)
-        # All of them, or a program could enter one while another's is being stopped.
-        told = live if stops and any(map(_has_program, live)) else ()
+        # All that can be entered, or a program could do so while another's is being stopped.
+        enterable = tuple(lock for lock in live if lock.token)
+        told = enterable if stops and any(map(_has_program, live)) else ()
         silent = told and self._stop_programs(told, ending)
         if locks:
             state, dropped = self.drop(locks, ending, until)
@@ -5051,9 +5114,12 @@ class _Locks:
         report: Callable[[Sequence[_Lock]], None] = lambda pending: None,
     ) -> _Outcome:
         ending = _Ending("broken", _signature(request.owner), request.reason)
-        lock_id, state = request.ids[0], self._look_first("break", request, 0)
-        locks = tuple(lock for lock in _holders(state) if token in (None, lock.token))
-        if not locks:
+
+        def meant(state: _State) -> tuple[_Lock, ...]:
+            return tuple(lock for lock in _holders(state) if token in (None, lock.token))
+
+        lock_id, state = request.ids[0], self._look_first("break", request, 0, meant)
+        if not (locks := meant(state)):
             return _Outcome("not-found", lock_id, (), state.now, other_token=bool(_holders(state)))
         if at_once:
             if busy := tuple(lock for lock in locks if lock.work):
@@ -5070,7 +5136,7 @@ class _Locks:
         return _Outcome("pending" if pending else "broken", lock_id, pending or locks, state.now)
 
     def renew(self, request: _Request, token: int | None = None) -> _Outcome:
-        state = self._look_first("renew", request, 0)
+        state = self._look_for_own("renew", request, token, 0)
         locks = self._choose(state, request, token)
 
         def refused(outcome: str, lock: _Lock) -> _Outcome:
@@ -5156,7 +5222,19 @@ class _Locks:
     def thaw(self, pattern: str, by: str) -> tuple[tuple[_Freeze, ...], tuple[_Freeze, ...]]:
         """The freezes of this very pattern, which have ended, and others that still bear on it."""
         self.require("freeze", "freezes")
-        thawed = self.persist(lambda: self.store_for("thaw", [pattern], by).thaw(pattern, by))
+        in_force = self.persist(lambda: self.store.freezes(0))
+        keys, is_repeat = {freeze.key for freeze in in_force if freeze.pattern == pattern}, False
+
+        def attempt() -> tuple[_Freeze, ...]:
+            nonlocal is_repeat
+            if is_repeat:  # the first may have landed, and a second would end a later freeze
+                meant = tuple(it for it in self.store.freezes(3600) if it.key in keys)
+                if all(freeze.thawed_by for freeze in meant):
+                    return meant
+            is_repeat = True
+            return self.store_for("thaw", [pattern], by).thaw(pattern, by)
+
+        thawed = self.persist(attempt)
         return thawed, self.freezes(_Query(pattern=pattern, since=0))
 
 
@@ -5216,6 +5294,7 @@ class _Wait:
         self._sleeps = 0
         self._queued = self._queue_moved = False
         self._may_hold: tuple[str, ...] = ()  # ids of a take whose fate no answer has settled
+        self._unanswered = 0  # takes, any of which may have landed without showing yet
 
     def run(self) -> _Claim:
         try:
@@ -5225,24 +5304,21 @@ class _Wait:
                 self._sleep_and_look()
             self._leave_queue()
         except BaseException as error:
-            if not self._abandon(error) and self._may_hold:
-                self._report_doubt(error)
+            if self._locks.reached or not isinstance(error, MutexError):
+                self._report_doubt(error, self._abandon())
             raise
         return self._claim
 
-    def _abandon(self, error: BaseException) -> bool:
-        """Says whether nothing can be left of the request."""
-        if isinstance(error, MutexError) and not self._locks.reached:
-            return True
-        if self._may_hold and (lag := self._locks.traits().lag):
+    def _abandon(self) -> tuple[_Lock, ...] | None:
+        if self._unanswered and (lag := self._locks.traits().lag):
             self._clock.sleep(lag)  # or a take that has just landed might not show
         return self._locks.abandon(self._claim.request)
 
-    def _report_doubt(self, error: BaseException) -> None:
-        if isinstance(error, _Unavailable):
+    def _report_doubt(self, error: BaseException, given_back: tuple[_Lock, ...] | None) -> None:
+        if self._may_hold and isinstance(error, _Unavailable) and given_back is None:
             taken = self._claim.request._replace(ids=self._may_hold)
             raise _InDoubt(error, taken, self._locks.store) from None
-        if not isinstance(error, Exception):
+        if self._may_hold and not isinstance(error, Exception) and not given_back:
             self._locks.log.warn(
                 f"the request may still take effect, and would then hold '{self._may_hold[0]}' "
                 "until its lease ends; see `mutex status`"
@@ -5252,12 +5328,16 @@ class _Wait:
         claim, left = self._claim, self._deadline - self._clock.now()
         if claim.acquired or left <= 0 or _rival_of(claim.state, claim.request):
             return True
+        if any(lock.ending for lock in _part_of(claim.state, claim.request)):
+            return True  # it was broken before we heard that it was ours
         freeze = _frozen_until(claim.state, claim.request)
         return bool(freeze and freeze.expires - claim.state.now > left * 1000)
 
     def _leave_queue(self) -> None:
         claim = self._claim
-        if self._queued:
+        if not claim.acquired and (self._unanswered or _part_of(claim.state, claim.request)):
+            self._abandon()
+        elif self._queued:
             with contextlib.suppress(_Unavailable):  # then the place lapses by itself
                 self._locks.leave(claim.request, gave_up=not claim.acquired)
         elif claim.acquired:
@@ -5305,8 +5385,7 @@ class _Wait:
             if len(got) == request.need and not slow:
                 ordered = sorted(got, key=lambda lock: request.ids.index(lock.id))
                 return _Claim(request, state, True, tuple(ordered), _deadline(sent, state, got))
-        # It may have a part, if the rest was broken or lost before the take's reply came.
-        return _Claim(request, self._locks.give_back(request, state, self._locks.store))
+        return _Claim(request, state)
 
     def _take_or_enter(self, store: _Store, state: _State) -> _Reply | None:
         request = self._claim.request
@@ -5322,6 +5401,7 @@ class _Wait:
         lease = request.lease and max(request.lease, self._order.min_hold)
         is_plain = not (request.ids[1:] or request.shared)
         self._may_hold = tuple(dict.fromkeys(self._may_hold + plan.ids))  # the earliest first
+        self._unanswered += 1
         reply = store.take(
             plan._replace(
                 request=request._replace(lease=lease),
@@ -5330,6 +5410,7 @@ class _Wait:
                 with_slots=is_plain and self._observer.shows_slots and not self._sleeps,
             )
         )
+        self._unanswered -= 1
         self._queued = bool(reply.state.waiter(request.attempt))
         return reply
 
@@ -5889,9 +5970,13 @@ class _Link:
     def _exchange(self, request: dict[str, object], timeout: float) -> Any:
         with contextlib.ExitStack() as closing:
             connection = closing.enter_context(self._connection(timeout))
-            connection.sendall(_compact(request).encode() + b"\n")
-            with connection.makefile("rb") as reader:
-                line = reader.readline()
+            try:
+                connection.sendall(_compact(request).encode() + b"\n")
+                with connection.makefile("rb") as reader:
+                    line = reader.readline()
+            except BaseException:
+                _withdraw(connection)
+                raise
             if not line.endswith(b"\n"):
                 raise ConnectionError("the connection was closed")
             reply = json.loads(line)
@@ -8425,9 +8510,14 @@ class _Server:
         self._tls = self._load_certificate() if service.certificate else None
         self._pool = _Pool(_configured_url(), self._profile.ssl_negotiation, log)
         self._sleepers = _Sleepers(self._pool, self._end_pause)
+        open_files = _allow_open_files(10240)
+        self._sleepers.limit = min(_MAX_WAITERS, open_files * 4 // 5)
+        self._most_kept = min(_MAX_KEPT, open_files // 10)
         self._tally = _Tally()
         self._started = _clock()
-        self._under_way: dict[socket.socket, str] = {}  # with the attempt, if it is a take
+        self._under_way: dict[
+            socket.socket, str
+        ] = {}  # with the attempt that it takes or enters for
         self.stopping = False
 
     def _load_certificate(self) -> ssl.SSLContext:
@@ -8478,7 +8568,6 @@ class _Server:
     def run(self) -> None:
         """Serves until `stopping` is set. The port closes last, so that shows we have gone."""
         profile = self._profile
-        self._sleepers.limit = min(_MAX_WAITERS, _allow_open_files(10240) * 4 // 5)
         with contextlib.ExitStack() as leaving:
             listener = leaving.enter_context(_bind(profile.bind_address, self._serve))
             self._check_exposure(str(listener.server_address[0]))  # type: ignore[index]
@@ -8577,7 +8666,7 @@ class _Server:
                 operation = request["operation"]
             reply.update(self._result(request, connection, client), ok=True)
             # Only after a call on the store, which took the token. Each one kept has a thread.
-            has_room = threading.active_count() < _MAX_KEPT
+            has_room = threading.active_count() < self._most_kept
             if request.get("keep") is True and operation in _protocol(True) and has_room:
                 reply["keep"] = True
         except MutexError as error:
@@ -8652,6 +8741,8 @@ class _Server:
             return {}
         if method == "take":
             self._under_way[connection] = arguments[0].request.attempt
+        elif method == "extend" and arguments[1].starts:
+            self._under_way[connection] = arguments[1].starts.attempt
         elif method == "leave":
             self._await_take(arguments[0].attempt, timeout)
         result: Any
@@ -9535,7 +9626,8 @@ def _author(text: dict[str, Any]) -> str:
 def _asks_to_skip(markdown: str | None) -> bool:
     """A template's hidden hint, an unticked box and a quotation ask for nothing."""
     said = re.sub(r"(?s)<!--.*?(-->|$)", " ", markdown or "")
-    return _SKIP_WORD in re.sub(r"(?m)^[ \t]*(>|[-*+] \[ \]).*", "", said).split()
+    markers, wrapped_lines = r"[ \t]*(([-*+]|[0-9]+[.)])[ \t]+)*", r"(\n[ \t]+\S.*)*"
+    return _SKIP_WORD in re.sub(rf"(?m)^{markers}(>|\[ \]).*{wrapped_lines}", "", said).split()
 
 
 def _skip_reason(log: _Log) -> str | None:
@@ -9903,7 +9995,8 @@ class _Step:
     python   the interpreter, for the post step          runner   the job's process
     tried    the ids that a lock step asked for          skipped  why it did not go on
     asked    its request, before anything is sent        held     its claim
-    lost     what the keeper found                       over     the keeper's cue to go
+    keeper   the process that renews it, if it lives     lost     what the keeper found
+    over     the keeper's cue to go
     N.notice, N.notice.told   what to announce, and the warnings from doing so
     """
 
@@ -9923,9 +10016,10 @@ class _Step:
 
     def write(self, name: str, value: object) -> None:
         path = os.path.join(self.folder, name)
-        with open(f"{path}.draft", "w", encoding="utf-8") as file:
+        draft = f"{path}.{os.getpid()}"
+        with open(draft, "w", encoding="utf-8") as file:
             json.dump(self._codec(name).write(value), file)
-        _when_unshared(lambda: os.replace(f"{path}.draft", path))
+        _when_unshared(lambda: os.replace(draft, path))
 
     def job(self) -> list[_Step]:
         """Every use of the Action in this job so far."""
@@ -10007,9 +10101,13 @@ def _keep_for_job(step: _Step) -> None:
         return
     keeper, noted = _Keeper(step.locks(_Log()), claim, True), claim.deadline
 
-    def note(name: str, value: object) -> None:
+    def note(name: str, value: object) -> bool:
         with contextlib.suppress(OSError):  # a job that fills the disk still needs its lock
             step.write(name, value)
+            return True
+        return False
+
+    is_noted = note("keeper", os.getpid())  # which relieves an earlier one
 
     def done(seconds: float) -> bool:
         nonlocal noted
@@ -10018,7 +10116,7 @@ def _keep_for_job(step: _Step) -> None:
             noted = keeper.deadline
             note("held", claim._replace(locks=keeper.held, deadline=noted))
         time.sleep(min(seconds, 0.25))
-        return step.has_ended(runner)
+        return step.has_ended(runner) or (is_noted and step.read("keeper") != os.getpid())
 
     def on_loss(loss: _Loss) -> None:
         if loss.fate != "not-found" or not step.read("lost"):
@@ -10100,7 +10198,8 @@ class _JobsWait(_FinishedRuns):
         if self._options.max_wait(None) is not None:
             return False
         # With no expiry, nothing would end the wait behind a holder that has died.
-        running = [it for it in _holders(claim.state) if it.renewing and it.expires < _NEVER]
+        leased = (lock for lock in _holders(claim.state) if lock.expires < _NEVER)
+        running = [it for it in leased if it.renewing or _activity(it, claim.state.now) == "live"]
         return bool(running) and not self._may_be_awaited(claim, running)
 
     def _may_be_awaited(self, claim: _Claim, running: Sequence[_Lock]) -> bool:
@@ -10339,9 +10438,13 @@ class _Action:
         if len(held.intersection(inputs.request.ids)) < inputs.request.need:
             raise LockLost(f"this job does not hold {_wanted(inputs.request)}")
         for step, claim in holding:
-            loss = step.read("lost") or step.locks(self._workflow).verify(claim.locks)
-            if loss:
+            # The keeper may have died, so what follows gets a whole lease and a new keeper.
+            renews = claim.request.renewing and claim.request.lease
+            lease = claim.request.lease if renews else 0
+            if loss := step.read("lost") or step.locks(self._workflow).verify(claim.locks, lease):
                 raise LockLost(_loss_text(loss))
+            if renews:
+                self._spawn("renew", step.folder)
         self._workflow.say(f"This job still holds {_names(sorted(held))}")
         self._output_held(holding[0][1].locks)
 
@@ -10486,6 +10589,9 @@ class _Action:
 
 def _run_action(role: str, path: str) -> int:
     path = os.path.abspath(path)
+    if role != "main":  # so that a relative path in the settings means what it did in the step
+        with contextlib.suppress(KeyError, OSError):
+            os.chdir(os.environ["GITHUB_WORKSPACE"])
     if role == "renew":
         _keep_for_job(_Step(path))
     elif role == "tell":

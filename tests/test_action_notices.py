@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from mutex import _asks_to_skip
 from support import slack as slack_faults
 from support.github import is_write
 from support.github_errors import secondary_limit
@@ -112,6 +113,15 @@ def test_a_hidden_hint_an_unticked_box_and_a_quotation_do_not_skip(runner, githu
     assert runner.job(EVENT).use(QUIET_LOCK).status == "locked"
     github.pulls.open(7, template.replace("[ ]", "[x]"))
     assert runner.job(EVENT).use(QUIET_LOCK).status == "skipped"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["1. [ ] SKIP_MUTEX", "-   [ ] SKIP_MUTEX", "- > SKIP_MUTEX", "- [ ] Urgent:\r\n  SKIP_MUTEX"],
+)
+def test_other_ways_to_write_an_unticked_box_or_a_quotation(text):
+    assert not _asks_to_skip(text)
+    assert _asks_to_skip(f"{text}\r\n- [x] SKIP_MUTEX")
 
 
 def test_the_actions_own_comment_does_not_skip(runner, github):

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import socket
 import subprocess
 import threading
 
@@ -10,11 +11,11 @@ import pytest
 import mutex
 from support.cli import got
 from support.crowd import QUEUE, stand_in_line
-from support.oncall import slow_holder, status
+from support.oncall import slow_holder, status, successor
 from support.postgres import fresh_database, sql
 from support.processes import alive, free_port, until
 from support.proxy import Proxy
-from support.team import TeamServer
+from support.team import Balancer, TeamServer
 
 on_each_database = pytest.mark.parametrize("queued", ["sqlite", "postgres"], indirect=True)
 TAKE = b"INSERT INTO releasetools_mutex AS"
@@ -63,7 +64,7 @@ def test_a_request_that_has_lost_a_part_gives_back_the_rest(client, after):
 
     after("take", break_one)
     with pytest.raises(mutex.NotAcquired):
-        client.lock(all=["u", "v"], expiration="1h", max_wait=0).acquire()
+        client.lock(all=["u", "v"], expiration="1h", max_wait=30).acquire()
     assert client.list().locks == ()
 
 
@@ -84,6 +85,18 @@ def test_a_repeated_freeze_does_not_end_a_later_one(client, after):
 
     after("freeze", freeze_again)
     client.freeze("prod/*", "the earlier one")
+    assert [freeze.reason for freeze in client.status("prod/db").freezes] == ["the later one"]
+
+
+@on_each_database
+def test_a_repeated_thaw_does_not_end_a_later_freeze(client, after):
+    def freeze_again():
+        client.freeze("prod/*", "the later one")
+        lose_the_reply()
+
+    client.freeze("prod/*", "the earlier one")
+    after("thaw", freeze_again)
+    assert [freeze.reason for freeze in client.thaw("prod/*")] == ["the earlier one"]
     assert [freeze.reason for freeze in client.status("prod/db").freezes] == ["the later one"]
 
 
@@ -123,22 +136,86 @@ def test_unlock_frees_no_lock_under_a_program_that_has_just_entered(queued, clie
     assert alive(pid) and status(queued)["lock"]["token"] == token
 
 
-def test_a_signal_during_a_slow_take_through_a_server_leaves_no_lock(cli, relay):
-    client = TeamServer(cli.use(relay.url(relay.direct))).client()
+def test_unlock_waits_for_one_program_when_another_has_just_ended(local):
+    local.run("lock", "x", "-o", "me", "-e", "1h")
+    program = slow_holder(local, "y", "-o", "me", "-e", "1h")
+    waiter = successor(local, [got(program)[2]], "y", "-w", "forever")
+    locks = mutex._Locks(
+        mutex._store_at(local.env["MUTEX_DATABASE_URL"], mutex._Log()), mutex._Log()
+    )
+    held = locks.store.look(("x", "y"), False).state.locks
+    assert locks._stop(held, mutex._Ending("unlocked", "me"), 60, mutex._has_program) == ()
+    assert not alive(got(program)[2])
+    assert (waiter.wait(), waiter.stdout) == (0, "alone\n")
+
+
+def test_unlock_frees_another_tools_lock_beside_one_with_a_program(cli, database):
+    cli.use(database).hold("y", "-o", "me")
+    sql(database, "INSERT INTO releasetools_mutex (id, owner) VALUES ('x', 'me')")
+    cli.run("unlock", "--all", "x", "y", "-o", "me")
+    assert cli.json("list")["locks"] == []
+
+
+def interrupt_during(relay, marker, start):
+    """Sends SIGTERM to a command while the request with these bytes is held up."""
     arrived = threading.Event()
 
     def delay():
         arrived.set()
-        with contextlib.suppress(subprocess.TimeoutExpired):  # it must not get away meanwhile
+        with contextlib.suppress(subprocess.TimeoutExpired):  # less than the time that it waits
             command.process.wait(1)
 
-    relay.before(TAKE, delay)
-    command = client.contend("x", "-e", "1h")
+    relay.before(marker, delay)
+    command = start()
     assert arrived.wait(60)
     command.signal(signal.SIGTERM)
     assert command.wait() == 128 + signal.SIGTERM
+    return command
+
+
+def test_a_signal_during_a_slow_take_through_a_server_leaves_no_lock(cli, relay):
+    client = TeamServer(cli.use(relay.url(relay.direct))).client()
+    interrupt_during(relay, TAKE, lambda: client.contend("x", "-e", "1h"))
+    assert [entry["ending"] for entry in cli.json("history")["entries"]] == ["released"]
+
+
+def test_a_signal_during_a_slow_entry_through_a_server_leaves_no_work(cli, relay):
+    client = TeamServer(cli.use(relay.url(relay.direct))).client()
+    with mutex.Client(relay.direct) as python, python.lock("x", expiration="1h") as outer:
+        interrupt_during(
+            relay, b"jsonb_set", lambda: client.contend("x", "--inherit", env=outer.env)
+        )
+    assert not status(cli)["held"]
+
+
+def test_a_take_that_another_server_may_still_make_is_owned_up_to(cli, relay):
+    cli.use(relay.url(relay.direct))
+    one, other = TeamServer(cli), TeamServer(cli)
+    with Balancer(one.port, other.port) as balancer:
+        client = one.client(port=balancer.port)
+        command = interrupt_during(relay, TAKE, lambda: client.contend("x", "-e", "1h"))
     until(lambda: sql(relay.direct, "SELECT FROM releasetools_mutex_history"))
-    assert not status(cli)["held"] or "may still take effect" in command.stderr
+    assert status(cli)["held"] == ("may still take effect" in command.stderr)
+
+
+@pytest.mark.parametrize("through", ["a server", "PostgreSQL"])
+def test_a_request_that_has_timed_out_is_withdrawn(through, relay):
+    """A reset, unlike a plain close, also discards what has not been delivered yet."""
+    store = mutex._store_at(relay.url(relay.direct), mutex._Log())
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.closing(store):
+        ours = socket.create_connection(listener.getsockname(), timeout=0.1)
+        if through == "a server":
+            store = mutex._store_at("mutex://127.0.0.1:1?sslmode=disable", mutex._Log())
+            store.link.connect = lambda timeout: ours
+        else:
+            store.look(("x",), False)
+            with store._session.wire.sock:
+                store._session.wire.sock = ours
+        with pytest.raises(mutex._Unavailable):
+            store.view(timeout=0.1).look(("x",), False)
+        with listener.accept()[0] as theirs, pytest.raises(ConnectionResetError):
+            while theirs.recv(1 << 16):
+                pass
 
 
 def test_a_signal_during_a_take_that_cannot_be_undone_says_so(cli, relay):
@@ -168,14 +245,18 @@ def test_a_nested_waiter_far_back_on_a_server_still_passes_who_waits_for_its_par
         assert got(nested)[0] == "inner"
 
 
-def test_a_release_in_format_1_spares_work_that_inherited_the_lock(cli, database):
+@pytest.mark.parametrize("min_hold", [None, 30], ids=["release", "minimum hold"])
+def test_format_1_spares_work_that_inherited_the_lock(cli, database, min_hold):
     """As from a connection that could not upgrade the tables a moment before another did."""
-    store = mutex._store_at(database, mutex._Log())
-    with contextlib.closing(store):
-        order = mutex._build_order(mutex._Options({"id": "x"}), mutex._Caller(), True)
-        held = mutex._acquire(mutex._Locks(store, mutex._Log()), order).locks
-        env = mutex._program_variables(held, ())
-        heir = cli.use(database).hold("x", "--inherit", env=env)
+    with contextlib.closing(mutex._store_at(database, mutex._Log())) as store:
+        options = mutex._Options({"id": "x", "expiration": "1h", "min_hold": min_hold})
+        order = mutex._build_order(options, mutex._Caller(), True)
+        locks = mutex._Locks(store, mutex._Log())
+        claim = mutex._acquire(locks, order)
+        cli.use(database).hold("x", "--inherit", env=mutex._program_variables(claim.locks, ()))
         store._tables._upgrade_at = float("inf")
-        assert store.drop(held, mutex._RELEASED).changed == ()
-    assert status(cli)["lock"]["token"] == got(heir)[1]
+        if min_hold:
+            locks.let_go(claim, False, 0)
+        else:
+            store.drop(claim.locks, mutex._RELEASED)
+    assert status(cli)["lock"]["expiresAt"] >= mutex._timestamp(claim.locks[0].expires)

@@ -115,10 +115,11 @@ def test_other_connections_end_with_their_reply(server, first, envelope):
         assert ask(3, "look", LOOK) is None
 
 
-def test_kept_connections_cannot_take_all_the_threads(server):
-    mutex._allow_open_files(2 * mutex._MAX_KEPT)
+def test_kept_connections_leave_the_server_files_to_work_with(local):
+    local.command = ["sh", "-c", 'ulimit -n 100; exec "$@"', "sh", *local.command]
+    server = TeamServer(local)
     with contextlib.ExitStack() as stack:
-        asks = (stack.enter_context(conversation(server)) for _ in range(mutex._MAX_KEPT + 1))
-        replies = [ask(3, "traits", {"arguments": {}}, keep=True) for ask in asks]
+        asks = (stack.enter_context(conversation(server)) for _ in range(120))
+        replies = [ask(3, "look", LOOK, keep=True) for ask in asks]
     assert all(reply["ok"] for reply in replies)
     assert "keep" in replies[0] and "keep" not in replies[-1]

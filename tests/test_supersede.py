@@ -109,3 +109,10 @@ def test_one_that_is_frozen_out_supersedes_its_like_but_not_an_allowed_owner(any
     assert (nine.wait(), holder.finish()) == (4, 0)
     assert got(allowed) and allowed.finish() == 0
     anywhere.run("lock", "x", *run(1), "--", "true")
+
+
+@on_each_database
+def test_one_that_is_frozen_out_of_a_part_supersedes_no_allowed_owner_either(anywhere):
+    anywhere.run("freeze", "y", "-r", "holiday", "--allow", "run 1")
+    anywhere.queue("--all", "x", "y", *run(9), "-w", "forever")
+    anywhere.run("lock", "--all", "x", "y", *run(1), "--", "true")

@@ -52,7 +52,7 @@ jobs:
       - name: The post step is in the runner's temp folder, not in the workspace
         run: |
           test -f "$RUNNER_TEMP/_runner_file_commands/mutex-post-step/hook.cjs"
-          test ! -e .mutex-post-step
+          test ! -e .mutex-post-step-2
       - id: refused
         uses: ./
         continue-on-error: true

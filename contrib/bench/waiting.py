@@ -24,7 +24,8 @@ def idle_waiters(postgres: Postgres) -> None:
         direct.run("lock", "idle", "-e", "1h")
         with client(proxy.url(postgres.url())) as mutex:
             mutex.command = SCRIPT
-            waiters = [mutex.queue("idle", "-w", "forever") for _ in range(IDLERS)]
+            for _ in range(IDLERS):
+                mutex.queue("idle", "-w", "forever")
             until(lambda: len(direct.json("status", "idle")["waiters"]) == IDLERS)
             before = len(proxy.requests)
             time.sleep(WINDOW)

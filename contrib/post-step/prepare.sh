@@ -39,7 +39,7 @@ fi
 if [ "$GITHUB_WORKSPACE/../../_temp" -ef "$RUNNER_TEMP" ]; then
   layout=runner hook=$RUNNER_TEMP/_runner_file_commands/mutex-post-step
 else
-  layout=other hook=$GITHUB_WORKSPACE/.mutex-post-step
+  layout=other hook=$GITHUB_WORKSPACE/.mutex-post-step-2
 fi
 mkdir -p "$hook"
 cp "$here"/{action.yml,hook.cjs} "$hook/"

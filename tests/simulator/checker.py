@@ -356,9 +356,10 @@ class Checker:
             return False
         if job.verb == "break --now" or not work.job.script.stoppable:
             return True  # nothing can stop a block, so unlock does not wait for one
-        if job.outcome:
-            return any(it.id == held.id and it.token == held.token for it in job.outcome.forced)
-        return held.dropped >= self._world.instant(job.began + UNLOCK_GRACE)  # it died unheard
+        if held.dropped < self._world.instant(job.began + UNLOCK_GRACE):
+            return False
+        forced = job.outcome.forced if job.outcome else [held]  # it may have died unheard
+        return any(it.id == held.id and it.token == held.token for it in forced)
 
     def finish(self):
         for violation, parties in self._suspects:

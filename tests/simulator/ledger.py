@@ -106,8 +106,13 @@ class Ledger:
         if request.rank is not None:
             self._rank(waiter, now)
 
+    def _is_frozen_out(self, request, now):
+        return sum(not self.is_frozen(it, request.owner, now) for it in request.ids) < request.need
+
     def _contested(self, ids, high, low, now):
         """Those of the ids for which no freeze favours the lower number."""
+        if self._is_frozen_out(high.request, now) and not self._is_frozen_out(low.request, now):
+            return []
         return [
             each
             for each in ids

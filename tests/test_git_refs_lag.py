@@ -1,0 +1,79 @@
+"""The github:// store when what it has read is no longer true."""
+
+import signal
+
+import pytest
+
+from support.github import is_graphql
+from support.http import delay
+from support.processes import until
+from support.runner import Runner
+
+
+@pytest.fixture
+def mutex(github, cli):
+    cli.env.update(github.env)
+    return cli.use(github.url)
+
+
+@pytest.fixture
+def workflow(tmp_path, github):
+    with Runner(tmp_path, github, MUTEX_DATABASE_URL=github.url) as runner:
+        yield runner
+
+
+def test_a_job_does_not_take_its_lock_for_gone_because_it_shows_late(workflow, github):
+    job, before = workflow.job(), github.refs()
+    job.use("id: deploy, expiration: never")
+    github.lag(seconds=5, snapshot=before)
+    assert "Released" in job.end().text
+    assert not github.refs("refs/locks/")
+
+
+def test_a_take_whose_reply_was_lost_is_not_left_behind_a_stale_refusal(mutex, github):
+    mutex.run("lock", "deploy", "-o", "earlier")
+    held = github.refs()
+    mutex.run("unlock", "deploy", "-o", "earlier")
+
+    def lose_the_reply(request):
+        request.apply()
+        github.lag(reads=1, snapshot=held)
+
+    github.inject(lose_the_reply, is_graphql)
+    mutex.run("try-lock", "deploy", "-e", "never", code=4)
+    assert not github.refs("refs/locks/")
+
+
+@pytest.mark.parametrize("words", [["b"], ["--any", "a", "b"]], ids=["one", "pool"])
+def test_unlock_looks_again_before_it_refuses(mutex, github, words):
+    mutex.run("lock", "a", "-o", "other")
+    if words == ["b"]:
+        mutex.run("lock", "b", "-o", "other")
+    earlier = github.refs()
+    mutex.run("unlock", "b", "-o", "other")
+    mutex.run("lock", "b", "-o", "me")
+    github.lag(reads=1, snapshot=earlier)
+    mutex.run("unlock", *words, "-o", "me")
+    assert list(github.refs("refs/locks/")) == ["refs/locks/a"]
+
+
+def test_an_owner_that_asks_twice_at_once_gets_one_id_of_a_pool(mutex, github):
+    words = ("lock", "--any", "a", "b", "-o", "me", "--reentrant")
+    mutex.run("lock", "a", "-o", "other")
+    held_up = github.inject(delay(), is_graphql)
+    first = mutex.start(*words)
+    until(lambda: held_up.hits)
+    mutex.run("unlock", "a", "-o", "other")
+    mutex.run(*words)
+    github.resume()
+    assert first.wait() == 0
+    assert list(github.refs("refs/locks/")) == ["refs/locks/a"]
+
+
+def test_a_signal_during_a_take_that_has_yet_to_land_says_so(mutex, github):
+    held_up = github.inject(delay(), is_graphql)
+    command = mutex.contend("deploy")
+    until(lambda: held_up.hits)
+    command.signal(signal.SIGTERM)
+    assert command.wait() == 128 + signal.SIGTERM
+    assert "may still take effect" in command.stderr
