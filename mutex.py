@@ -5076,9 +5076,9 @@ class _Locks:
             state, gone = self.drop(locks, ending._replace(if_idle=True), until)
             locks = _unchanged(state, locks)  # those with work, even if it has only just begun
         live = tuple(lock for lock in locks if lock.expires > state.now)
-        # All that can be entered, or a program could do so while another's is being stopped.
-        enterable = tuple(lock for lock in live if lock.token)
-        told = enterable if stops and any(map(_has_program, live)) else ()
+        # Told first, so that no program can enter them between our look and the drop.
+        busy = stops and any(lock.work or _has_program(lock) for lock in live)
+        told = tuple(lock for lock in live if busy and lock.token)
         silent = told and self._stop_programs(told, ending)
         if locks:
             state, dropped = self.drop(locks, ending, until)
@@ -5097,9 +5097,8 @@ class _Locks:
         programs = tuple(filter(_has_program, locks))
         if "break" not in self.traits().features:
             return programs
-        self.log.say(
-            f"Stopping the work under '{programs[0].id}' first, for up to {_UNLOCK_GRACE}s"
-        )
+        for lock in programs[:1]:
+            self.log.say(f"Stopping the work under '{lock.id}' first, for up to {_UNLOCK_GRACE}s")
         try:
             return self._stop(locks, ending, _UNLOCK_GRACE, _has_program)
         except _NeedsUpgrade:
@@ -5385,6 +5384,8 @@ class _Wait:
             if len(got) == request.need and not slow:
                 ordered = sorted(got, key=lambda lock: request.ids.index(lock.id))
                 return _Claim(request, state, True, tuple(ordered), _deadline(sent, state, got))
+            if turn == 2 and not got:  # waiters who are frozen out may be all that the front shows
+                state = store.look(request.ids, True).state._replace(slots=())
         return _Claim(request, state)
 
     def _take_or_enter(self, store: _Store, state: _State) -> _Reply | None:
@@ -5395,6 +5396,10 @@ class _Wait:
             reply = store.extend(held, _entry_into(request)._replace(reenter=entering))
             # Of a pool, that reply shows only the id that has just been lost.
             return reply if reply.changed or not request.ids[1:] else store.look(request.ids, False)
+        if request.rank is not None and not state.waiter(request.attempt):
+            # It left the queue by taking a part, and a rank counts only from a place in it.
+            self._queued = True
+            return store.queue(request)
         plan = _plan(state, request)
         if plan is None:
             return None
@@ -10562,7 +10567,8 @@ class _Action:
         if loss or not (kept or keep):
             event = "lost" if loss else "released"
             self._announce(event, claim.locks, asked.comment_on, asked.slack_channel)
-        if loss and (loss.fate != "not-found" or (loss.cause and loss.cause.how == "broken")):
+        is_broken = loss and loss.cause and loss.cause.how == "broken"
+        if loss and (is_broken or loss.fate not in ("not-found", "stopping")):
             raise LockLost(_loss_text(loss))
         if loss:
             self._workflow.warn(_loss_text(loss))

@@ -136,6 +136,15 @@ def test_unlock_frees_no_lock_under_a_program_that_has_just_entered(queued, clie
     assert alive(pid) and status(queued)["lock"]["token"] == token
 
 
+@on_each_database
+def test_unlock_stops_a_program_that_enters_a_blocks_lock_meanwhile(queued, client, after):
+    heirs = []
+    with contextlib.suppress(mutex.LockLost), client.lock("x", expiration="1h") as block:
+        after("look", lambda: heirs.append(queued.hold("x", "--inherit", env=block.env)))
+        assert client.unlock("x")
+        assert not alive(got(heirs[0])[2])
+
+
 def test_unlock_waits_for_one_program_when_another_has_just_ended(local):
     local.run("lock", "x", "-o", "me", "-e", "1h")
     program = slow_holder(local, "y", "-o", "me", "-e", "1h")

@@ -233,3 +233,13 @@ def test_a_restricted_role_is_told_what_to_run_and_then_has_everything(cli, data
             cli.run(*words)
         cli.run("try-lock", "prod/api", code=4)
         assert status(cli, "staging")["lock"]["owner"] == "al"
+
+
+def test_waiters_who_have_not_heard_of_a_freeze_hide_nobody_behind_them(local):
+    store = mutex._store_at(local.env["MUTEX_DATABASE_URL"], mutex._Log())
+    for ids in [("a", "frozen"), ("a", "frozen"), ("a",)]:
+        store.queue(mutex._new_request(ids, len(ids), None))
+    with mutex.Client(local.env["MUTEX_DATABASE_URL"]) as client:
+        client.freeze("frozen", "just now")
+        with client.lock(any=["a", "b"], max_wait=0) as held:
+            assert held.id == "b"

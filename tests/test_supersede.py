@@ -116,3 +116,20 @@ def test_one_that_is_frozen_out_of_a_part_supersedes_no_allowed_owner_either(any
     anywhere.run("freeze", "y", "-r", "holiday", "--allow", "run 1")
     anywhere.queue("--all", "x", "y", *run(9), "-w", "forever")
     anywhere.run("lock", "--all", "x", "y", *run(1), "--", "true")
+
+
+@on_each_database
+def test_a_ranked_owner_that_has_taken_a_part_can_take_the_rest(anywhere, monkeypatch):
+    anywhere.run("lock", "x", "-o", "me", "-e", "1h")
+    enter = mutex._entry_into
+
+    def unlock_first(request):
+        monkeypatch.undo()
+        anywhere.run("unlock", "x", "-o", "me")
+        return enter(request)
+
+    monkeypatch.setattr(mutex, "_entry_into", unlock_first)
+    with mutex.Client(anywhere.env["MUTEX_DATABASE_URL"]) as client:
+        asked = client.lock(all=["x", "y"], owner="me", reentrant=True, supersede=1, max_wait=0)
+        with asked as held:
+            assert held.ids == ("x", "y")
