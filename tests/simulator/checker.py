@@ -124,6 +124,7 @@ class Checker:
         for lock in reply.changed:
             held = self._ledger.acquisitions[lock.id, lock.created]
             held.idle &= not renewal.starts
+            held.parties |= {job.name} if renewal.starts else set()
             held.used_by_others |= job is not held.job
             if renewal.reenter and not (job.request.reentrant and held.owner == job.request.owner):
                 self.fail("re-entry", job, f"entered {held}")
@@ -226,7 +227,8 @@ class Checker:
             self.counts["not acquired"] += 1
             now, ends = self._world.instant(), job.began + job.order.max_wait
             frozen = any(ledger.is_frozen(each, request.owner, now - 1000) for each in request.ids)
-            if self._world.now < ends and not frozen and job.name not in ledger.outranked:
+            early = self._world.now < ends and not frozen and job.name not in ledger.outranked
+            if early and not ledger.was_broken_under(job):
                 self.fail("progress", job, "gave up early")
             if any(it.job is job for each in request.ids for it in ledger.holders(each, now)):
                 self.fail("progress", job, "was not acquired, but holds a lock")

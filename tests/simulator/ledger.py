@@ -17,6 +17,7 @@ class Acquisition:
         self.expires = lock.expires
         self.dropped = self.told = math.inf  # when it was removed, and when told to stop
         self.dropper = None
+        self.parties = {job.name}  # the jobs that took it, or put work under it
         self.used_by_others = False  # re-entered, inherited, or renewed by hand
         self.kept_until = 0  # the end of its minimum hold
 
@@ -79,6 +80,11 @@ class Ledger:
             for it in self.waiters.values()
             if it.place < place and it.lapses > now and not (request.shared and it.request.shared)
         ]
+
+    def was_broken_under(self, job):
+        return any(
+            it.told < math.inf for it in self.acquisitions.values() if job.name in it.parties
+        )
 
     def is_frozen(self, lock_id, owner, until):
         """Whether it is frozen until after that instant."""
