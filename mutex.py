@@ -4849,15 +4849,15 @@ class _Locks:
         self.pass_on(state, _first_in_line(state))
         return state
 
-    def abandon(self, request: _Request) -> tuple[_Lock, ...] | None:
-        """Leaves the queue, and gives back the request's part in any locks.
+    def abandon(self, request: _Request, known: tuple[_Lock, ...] = ()) -> tuple[_Lock, ...] | None:
+        """Leaves the queue, and gives back the request's part in any locks, if need be as `known`.
 
         Returns those locks, or None if the store did not answer. The request must not be used
         again, since these writes may land late.
         """
         hasty = _Locks(self.store.view(timeout=2), self.log, clock=self.clock)
         try:
-            part = _part_of(hasty.leave(request), request)
+            part = _part_of(hasty.leave(request), request) or known  # a read may lag
             hasty.give_back(request, part)
         except MutexError as error:
             self.log.debug(f"could not leave the queue: {error}")
@@ -4979,7 +4979,7 @@ class _Locks:
         loss = None if served else _first_loss(state, locks)
         return tuple(lock for lock in standing if not lock.ending), loss
 
-    def verify(self, locks: tuple[_Lock, ...], lease: int | None = 0) -> _Loss | None:
+    def verify(self, locks: tuple[_Lock, ...], lease: int = 0) -> _Loss | None:
         """Whether these acquisitions still stand. It asks by a write, since a read may lag."""
         state, _ = self.persist(lambda: self.store.extend(locks, _Renewal(lease)))
         loss = _first_loss(state, locks)
@@ -5013,12 +5013,14 @@ class _Locks:
     def _look_for_own(
         self, operation: str, request: _Request, token: int | None, until: float
     ) -> _State:
-        def is_own(state: _State) -> bool:
+        def is_beyond_doubt(state: _State) -> bool:
             locks = self._choose(state, request, token)
+            if operation == "unlock" and any(lock.work for lock in locks):
+                return False  # if that is the past, its absence would pass for success
             own = _ids_of(lock for lock in locks if not _refusal(lock, request.owner, token))
             return len(own) >= request.need
 
-        return self._look_first(operation, request, until, is_own)
+        return self._look_first(operation, request, until, is_beyond_doubt)
 
     def _stop(
         self,
@@ -5051,7 +5053,8 @@ class _Locks:
             report(pending)
             self.clock.sleep(min(lag or 0.1, max(deadline - self.clock.now(), 0)))
             state = self.persist(lambda: self.store.look(ids, False), deadline).state
-            state = revoke() if lag and not standing(state) else state  # a write settles it
+            if lag and not any(map(matters, standing(state))):
+                state = revoke()  # only a write settles it
 
     def unlock(
         self,
@@ -5309,9 +5312,9 @@ class _Wait:
         return self._claim
 
     def _abandon(self) -> tuple[_Lock, ...] | None:
-        if self._unanswered and (lag := self._locks.traits().lag):
+        if (self._unanswered or self._may_hold) and (lag := self._locks.traits().lag):
             self._clock.sleep(lag)  # or a take that has just landed might not show
-        return self._locks.abandon(self._claim.request)
+        return self._locks.abandon(self._claim.request, self._claim.locks)
 
     def _report_doubt(self, error: BaseException, given_back: tuple[_Lock, ...] | None) -> None:
         if self._may_hold and isinstance(error, _Unavailable) and given_back is None:
@@ -5334,8 +5337,10 @@ class _Wait:
 
     def _leave_queue(self) -> None:
         claim = self._claim
-        if not claim.acquired and (self._unanswered or _part_of(claim.state, claim.request)):
-            self._abandon()
+        part = _part_of(claim.state, claim.request)
+        if not claim.acquired and (self._unanswered or part):
+            if self._abandon() is None:
+                self._locks.give_back(claim.request, part)  # which retries, or raises
         elif self._queued:
             with contextlib.suppress(_Unavailable):  # then the place lapses by itself
                 self._locks.leave(claim.request, gave_up=not claim.acquired)
@@ -5588,7 +5593,7 @@ def _acquire(
         try:
             state, got = locks.persist(functools.partial(locks.store.extend, held, entry))
         except BaseException:
-            locks.abandon(request)
+            locks.abandon(request, held)
             raise
         if len(got) == len(held):
             deadline = _deadline(sent, state, got)
@@ -9631,8 +9636,9 @@ def _author(text: dict[str, Any]) -> str:
 def _asks_to_skip(markdown: str | None) -> bool:
     """A template's hidden hint, an unticked box and a quotation ask for nothing."""
     said = re.sub(r"(?s)<!--.*?(-->|$)", " ", markdown or "")
-    markers, wrapped_lines = r"[ \t]*(([-*+]|[0-9]+[.)])[ \t]+)*", r"(\n[ \t]+\S.*)*"
-    return _SKIP_WORD in re.sub(rf"(?m)^{markers}(>|\[ \]).*{wrapped_lines}", "", said).split()
+    item = r"([-*+]|[0-9]+[.)])[ \t]+"
+    unsaid = rf"(?m)^[ \t]*({item})*(>|\[ \]).*(\n[ \t]+(?!{item})\S.*)*"  # with wrapped lines
+    return _SKIP_WORD in re.sub(unsaid, "", said).split()
 
 
 def _skip_reason(log: _Log) -> str | None:
@@ -10100,11 +10106,17 @@ def _runner_process() -> int | None:
     return process.pid if process and _send(process.pid, 0) else None
 
 
+def _is_being_unlocked(loss: _Loss | None) -> bool:
+    """Then it remains to be seen whether someone else takes the lock, which fails the job."""
+    return bool(loss and loss.fate == "stopping" and loss.cause and loss.cause.how == "unlocked")
+
+
 def _keep_for_job(step: _Step) -> None:
     claim, runner = step.claim(), step.read("runner")
     if claim is None:
         return
-    keeper, noted = _Keeper(step.locks(_Log()), claim, True), claim.deadline
+    locks, noted = step.locks(_Log()), claim.deadline
+    keeper = _Keeper(locks, claim, True)
 
     def note(name: str, value: object) -> bool:
         with contextlib.suppress(OSError):  # a job that fills the disk still needs its lock
@@ -10128,6 +10140,11 @@ def _keep_for_job(step: _Step) -> None:
             note("lost", loss)
 
     keeper.keep(done, on_loss)
+    loss, until = keeper.loss, _clock() + 2 * _UNLOCK_GRACE
+    while loss and _is_being_unlocked(loss) and _clock() < until and not done(0):
+        with contextlib.suppress(MutexError):
+            time.sleep(locks.traits().lag or 0.25)
+            note("lost", loss := locks.verify((loss.lock,)) or loss)
 
 
 class _FinishedRuns(_Observer):
@@ -10343,7 +10360,7 @@ class _Action:
             if claim.acquired and inputs.for_run:  # it may have lapsed since we looked
                 _check_run_intact(locks, order.request, token)
         except (_Interrupted, LockLost):
-            locks.abandon(claim.request)
+            locks.abandon(claim.request, claim.locks)
             raise
         if claim.acquired:
             _on_signals(lambda number: None)
@@ -10430,6 +10447,15 @@ class _Action:
         self._workflow.say(f"This run still holds {_names(_ids_of(held))}")
         self._output_held(held)
 
+    def _confirm(self, step: _Step, claim: _Claim) -> None:
+        """The keeper may have died, so what follows gets a whole lease and a new keeper."""
+        lease, sent = claim.request.lease if claim.request.renewing else 0, _clock()
+        if loss := step.read("lost") or step.locks(self._workflow).verify(claim.locks, lease or 0):
+            raise LockLost(_loss_text(loss))
+        if lease:
+            step.write("held", claim._replace(deadline=sent + lease))
+            self._spawn("renew", step.folder)
+
     def _check(self, inputs: _Inputs) -> None:
         holding = self._holding_here(inputs)
         if inputs.for_run and not holding:
@@ -10443,13 +10469,7 @@ class _Action:
         if len(held.intersection(inputs.request.ids)) < inputs.request.need:
             raise LockLost(f"this job does not hold {_wanted(inputs.request)}")
         for step, claim in holding:
-            # The keeper may have died, so what follows gets a whole lease and a new keeper.
-            renews = claim.request.renewing and claim.request.lease
-            lease = claim.request.lease if renews else 0
-            if loss := step.read("lost") or step.locks(self._workflow).verify(claim.locks, lease):
-                raise LockLost(_loss_text(loss))
-            if renews:
-                self._spawn("renew", step.folder)
+            self._confirm(step, claim)
         self._workflow.say(f"This job still holds {_names(sorted(held))}")
         self._output_held(holding[0][1].locks)
 
@@ -10556,7 +10576,7 @@ class _Action:
             if kept and unlock:  # it was re-entered
                 ending = _Ending("unlocked", _signature(claim.request.owner))
                 kept, found = (), locks.release(kept, until, ending)[1] or found
-            loss = loss or found
+            loss = (found or loss) if _is_being_unlocked(loss) else (loss or found)
         except MutexError as error:
             if not keep:
                 raise MutexError(_stranded_text(claim.locks, locks.store, error)) from None
@@ -10567,8 +10587,7 @@ class _Action:
         if loss or not (kept or keep):
             event = "lost" if loss else "released"
             self._announce(event, claim.locks, asked.comment_on, asked.slack_channel)
-        is_broken = loss and loss.cause and loss.cause.how == "broken"
-        if loss and (is_broken or loss.fate not in ("not-found", "stopping")):
+        if loss and (loss.fate != "not-found" or (loss.cause and loss.cause.how == "broken")):
             raise LockLost(_loss_text(loss))
         if loss:
             self._workflow.warn(_loss_text(loss))
@@ -11253,7 +11272,7 @@ class _Commands:
             self._report_acquired(claim)
             _on_signals(program.relay if program else lambda number: None)
         except BaseException:
-            locks.abandon(claim.request)
+            locks.abandon(claim.request, claim.locks)
             raise
         if not program:
             return 0

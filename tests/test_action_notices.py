@@ -121,7 +121,7 @@ def test_a_hidden_hint_an_unticked_box_and_a_quotation_do_not_skip(runner, githu
 )
 def test_other_ways_to_write_an_unticked_box_or_a_quotation(text):
     assert not _asks_to_skip(text)
-    assert _asks_to_skip(f"{text}\r\n- [x] SKIP_MUTEX")
+    assert _asks_to_skip(f"{text}\r\n  - [x] SKIP_MUTEX")
 
 
 def test_the_actions_own_comment_does_not_skip(runner, github):

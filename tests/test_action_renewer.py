@@ -1,10 +1,12 @@
 """The process that renews a job's lock, and the lease that it leaves behind."""
 
+import json
 import os
 import shutil
 import signal
 
-from support.oncall import instant
+from support.cli import got
+from support.oncall import instant, slow_holder
 from support.postgres import fresh_database
 from support.processes import alive, until
 from support.runner import Runner, locks
@@ -13,6 +15,12 @@ from support.runner import Runner, locks
 def renewed_again(cli):
     before = locks(cli)["a"]["expiresAt"]
     until(lambda: locks(cli)["a"]["expiresAt"] > before)
+
+
+def noted_deadline(job):
+    """Until when a renewer keeps trying while the store is away."""
+    (held,) = job.temp.glob("*/step-*/held")
+    return json.loads(held.read_text())[2]
 
 
 def test_a_file_in_the_url_may_be_relative_to_the_workspace(tmp_path, cli, postgres):
@@ -31,9 +39,9 @@ def test_check_replaces_a_renewer_that_has_been_killed(runner, cli):
     job.use("id: a, expiration: 15")
     (renewer,) = until(job.renewers)
     os.kill(renewer, signal.SIGKILL)
-    before = locks(cli)["a"]["expiresAt"]
+    before, deadline = locks(cli)["a"]["expiresAt"], noted_deadline(job)
     job.use("id: a, command: check")
-    assert locks(cli)["a"]["expiresAt"] > before
+    assert locks(cli)["a"]["expiresAt"] > before and noted_deadline(job) > deadline
     renewed_again(cli)
     assert not job.end().warnings
 
@@ -65,3 +73,17 @@ def test_time_behind_one_leg_of_a_run_does_not_count_once_another_has_ended(runn
     renewed_again(cli)
     renewed_again(cli)
     assert waiter.process.poll() is None
+
+
+def test_a_job_fails_if_its_lock_was_unlocked_for_someone_else(runner, cli):
+    job = runner.job()
+    job.use("id: a")
+    cli.env["MUTEX_HELD"] = job.env["MUTEX_HELD"]
+    slow_holder(cli, "a", "--inherit")  # so the renewer hears of the unlock before it is over
+    del cli.env["MUTEX_HELD"]
+    waiter = cli.queue("a", "-w", "forever")
+    cli.run("unlock", "a")
+    got(waiter)
+    until(lambda: not job.renewers())
+    waiter.finish()
+    assert "someone else took it" in job.end(ok=False).errors

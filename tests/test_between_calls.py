@@ -57,12 +57,14 @@ def interrupt():
 
 
 @on_each_database
-def test_a_request_that_has_lost_a_part_gives_back_the_rest(client, after):
+@pytest.mark.parametrize("leaving_fails", [False, True])
+def test_a_request_that_has_lost_a_part_gives_back_the_rest(client, after, leaving_fails):
     def break_one():
         client.break_lock("u", "in the way", max_wait=0)
         lose_the_reply()
 
     after("take", break_one)
+    after("leave", lose_the_reply, when=lambda *_: leaving_fails)
     with pytest.raises(mutex.NotAcquired):
         client.lock(all=["u", "v"], expiration="1h", max_wait=30).acquire()
     assert client.list().locks == ()

@@ -1,12 +1,14 @@
 """The github:// store when what it has read is no longer true."""
 
 import signal
+import subprocess
 
 import pytest
 
+from support.cli import got
 from support.github import is_graphql
 from support.http import delay
-from support.processes import until
+from support.processes import alive, until
 from support.runner import Runner
 
 
@@ -77,3 +79,40 @@ def test_a_signal_during_a_take_that_has_yet_to_land_says_so(mutex, github):
     command.signal(signal.SIGTERM)
     assert command.wait() == 128 + signal.SIGTERM
     assert "may still take effect" in command.stderr
+
+
+def lag_after_the_next_write(github, **how):
+    def fault(request):
+        response = request.apply()
+        github.lag(**how)
+        return response
+
+    github.inject(fault, is_graphql)
+
+
+def test_unlock_waits_for_a_program_that_a_stale_look_does_not_show(workflow, mutex, github):
+    job = workflow.job()
+    job.use("id: deploy")
+    before = github.refs()
+    heir = mutex.hold("deploy", "--inherit", env={"MUTEX_HELD": job.env["MUTEX_HELD"]})
+    lag_after_the_next_write(github, seconds=3, snapshot=before)
+    mutex.run("unlock", "deploy")
+    assert not alive(got(heir)[2])
+
+
+def test_unlock_does_not_take_an_earlier_holders_end_for_its_own_doing(mutex, github):
+    holder = mutex.hold("deploy", "-o", "me")
+    before = github.refs()
+    holder.finish()
+    mutex.run("lock", "deploy", "-o", "me", "-e", "never")
+    github.lag(reads=1, snapshot=before)
+    mutex.run("unlock", "deploy", "-o", "me")
+    assert not github.refs("refs/locks/")
+
+
+def test_a_lock_that_cannot_be_reported_is_given_back_before_it_shows(mutex, github):
+    lag_after_the_next_write(github, reads=1, snapshot=github.refs())
+    command = [*mutex.command, "lock", "deploy", "-e", "never", "--print-token"]
+    with open("/dev/full", "w") as full:
+        assert subprocess.run(command, env=mutex.env, stdout=full).returncode == 1
+    assert not github.refs("refs/locks/")
