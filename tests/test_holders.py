@@ -76,7 +76,7 @@ def test_list_takes_a_pattern(anywhere):
 
 
 @on_each_store
-def test_status_tells_a_live_holder_from_a_silent_one(anywhere):
+def test_status_tells_a_live_holder_from_a_silent_one(anywhere, github):
     """Only the silent one is worth breaking, and the command that is offered does it."""
     anywhere.run("lock", "idle", "-e", "1h")
     assert status(anywhere, "idle")["lock"]["activity"] == "idle"
@@ -91,6 +91,7 @@ def test_status_tells_a_live_holder_from_a_silent_one(anywhere):
     poll(lambda: status(anywhere)["lock"]["renewedAt"] > first)
     crash(holder, got(holder)[2])
     poll(lambda: status(anywhere)["lock"]["activity"] == "silent")
+    github.clock_offset += 2  # its time is good to a second, so the verdict could still waver
     assert "silent, last renewed" in anywhere.run("status", "x").stdout
     assert anywhere.run("list", "x").stdout.splitlines()[1].split()[1] == "silent"
     advice = anywhere.run("try-lock", "x", code=4).stderr.partition("run: mutex ")[2]
