@@ -4768,6 +4768,11 @@ def _first_loss(state: _State, locks: Iterable[_Lock]) -> _Loss | None:
     return None
 
 
+def _not_found(state: _State, lock_id: str) -> _Outcome:
+    is_held = lock_id in _ids_of(_holders(state))
+    return _Outcome("not-found", lock_id, (), state.now, other_token=is_held)
+
+
 def _has_program(lock: _Lock) -> bool:
     if lock.work is None:  # an old copy says only that something runs, or that someone entered
         return lock.reentered or (lock.renewing and lock.expires < _NEVER)
@@ -4788,7 +4793,8 @@ def _candidates(state: _State, lock_id: str, owner: str | None, token: int | Non
     locks = state.holding(lock_id)
     meant = [it for it in locks if (it.token == token if token else it.owner == owner)]
     live = [lock for lock in meant if lock.expires > state.now]
-    return live or meant or [lock for lock in locks if _refusal(lock, owner, token)][:1] or locks
+    refusing = [lock for lock in locks if _refusal(lock, owner, token)]
+    return live or meant or refusing[:1] or [lock for lock in locks if not lock.shared]
 
 
 class _Locks:
@@ -4857,7 +4863,8 @@ class _Locks:
         """
         hasty = _Locks(self.store.view(timeout=2), self.log, clock=self.clock)
         try:
-            part = _part_of(hasty.leave(request), request) or known  # a read may lag
+            seen = _part_of(hasty.leave(request), request)
+            part = tuple({lock.pin: lock for lock in known + seen}.values())  # a read may lag
             hasty.give_back(request, part)
         except MutexError as error:
             self.log.debug(f"could not leave the queue: {error}")
@@ -5013,14 +5020,12 @@ class _Locks:
     def _look_for_own(
         self, operation: str, request: _Request, token: int | None, until: float
     ) -> _State:
-        def is_beyond_doubt(state: _State) -> bool:
+        def is_own(state: _State) -> bool:
             locks = self._choose(state, request, token)
-            if operation == "unlock" and any(lock.work for lock in locks):
-                return False  # if that is the past, its absence would pass for success
             own = _ids_of(lock for lock in locks if not _refusal(lock, request.owner, token))
             return len(own) >= request.need
 
-        return self._look_first(operation, request, until, is_beyond_doubt)
+        return self._look_first(operation, request, until, is_own)
 
     def _stop(
         self,
@@ -5073,11 +5078,25 @@ class _Locks:
         if len(_holders(state._replace(locks=locks))) > len(_ids_of(locks)):
             raise UsageError("several readers fit that description; name one by its token")
         stops, ending = not ending, ending or _Ending("unlocked", _signature())
+        state, outcome = self._take_away(state, locks, ending, stops, until)
+        if outcome:
+            return outcome
+        if successors := [it for it in state.locks if it.id in _ids_of(locks) and not it.shared]:
+            return _Outcome("superseded", successors[0].id, (successors[0],), state.now)
+        return _not_found(state, request.ids[0])
+
+    def _take_away(
+        self, state: _State, locks: tuple[_Lock, ...], ending: _Ending, stops: bool, until: float
+    ) -> tuple[_State, _Outcome | None]:
+        """The state afterwards, and the outcome unless they had all gone already."""
         gone: tuple[_Lock, ...] = ()
-        meant = _ids_of(locks)
         if stops and any(lock.work == () for lock in locks):
             state, gone = self.drop(locks, ending._replace(if_idle=True), until)
             locks = _unchanged(state, locks)  # those with work, even if it has only just begun
+        if stops and any(lock.work for lock in locks) and self.traits().lag:
+            # If the look showed the past, their absence later would pass for our doing.
+            state = self.persist(functools.partial(self.store.extend, locks, _Renewal())).state
+            locks = _unchanged(state, locks)
         live = tuple(lock for lock in locks if lock.expires > state.now)
         # Told first, so that no program can enter them between our look and the drop.
         busy = stops and any(lock.work or _has_program(lock) for lock in live)
@@ -5088,12 +5107,10 @@ class _Locks:
             gone += tuple(lock for lock in locks if lock in told or lock.id in _ids_of(dropped))
             unstoppable = (lock for lock in live if lock.work and not _has_program(lock))
             silent += tuple(lock for lock in unstoppable if lock.id in _ids_of(dropped))
-        if gone:
-            stopped = tuple(it for it in told if _has_program(it) and it.id not in _ids_of(silent))
-            return _Outcome("unlocked", gone[0].id, gone, state.now, False, stopped, silent)
-        if successors := [lock for lock in state.locks if lock.id in meant and not lock.shared]:
-            return _Outcome("superseded", successors[0].id, (successors[0],), state.now)
-        return _Outcome("not-found", request.ids[0], (), state.now)
+        if not gone:
+            return state, None
+        stopped = tuple(it for it in told if _has_program(it) and it.id not in _ids_of(silent))
+        return state, _Outcome("unlocked", gone[0].id, gone, state.now, False, stopped, silent)
 
     def _stop_programs(self, locks: tuple[_Lock, ...], ending: _Ending) -> tuple[_Lock, ...]:
         """Returns those that may still be running."""
@@ -5122,7 +5139,7 @@ class _Locks:
 
         lock_id, state = request.ids[0], self._look_first("break", request, 0, meant)
         if not (locks := meant(state)):
-            return _Outcome("not-found", lock_id, (), state.now, other_token=bool(_holders(state)))
+            return _not_found(state, lock_id)
         if at_once:
             if busy := tuple(lock for lock in locks if lock.work):
                 self.persist(lambda: self.store.revoke(busy, ending))  # so that it hears at once
@@ -5147,7 +5164,7 @@ class _Locks:
 
         absent = [lock_id for lock_id in request.ids if lock_id not in _ids_of(locks)]
         if len(_ids_of(locks)) < request.need:
-            return _Outcome("not-found", absent[0], (), state.now)
+            return _not_found(state, absent[0])
         if request.need < len(request.ids):
             locks = tuple(lock for lock in locks if lock.expires > state.now) or locks
         for lock in locks:
@@ -10111,6 +10128,15 @@ def _is_being_unlocked(loss: _Loss | None) -> bool:
     return bool(loss and loss.fate == "stopping" and loss.cause and loss.cause.how == "unlocked")
 
 
+def _fails_job(loss: _Loss) -> bool:
+    """An unlock by hand that nobody followed is only worth a warning."""
+    return loss.fate != "not-found" or bool(loss.cause and loss.cause.how == "broken")
+
+
+def _worst(losses: Iterable[_Loss]) -> _Loss:
+    return max(losses, key=lambda loss: (_fails_job(loss), not _is_being_unlocked(loss)))
+
+
 def _keep_for_job(step: _Step) -> None:
     claim, runner = step.claim(), step.read("runner")
     if claim is None:
@@ -10135,16 +10161,19 @@ def _keep_for_job(step: _Step) -> None:
         time.sleep(min(seconds, 0.25))
         return step.has_ended(runner) or (is_noted and step.read("keeper") != os.getpid())
 
+    losses: dict[str, _Loss] = {}
+
     def on_loss(loss: _Loss) -> None:
-        if loss.fate != "not-found" or not step.read("lost"):
-            note("lost", loss)
+        losses[loss.lock.id] = loss
+        note("lost", _worst(losses.values()))
 
     keeper.keep(done, on_loss)
-    loss, until = keeper.loss, _clock() + 2 * _UNLOCK_GRACE
-    while loss and _is_being_unlocked(loss) and _clock() < until and not done(0):
-        with contextlib.suppress(MutexError):
-            time.sleep(locks.traits().lag or 0.25)
-            note("lost", loss := locks.verify((loss.lock,)) or loss)
+    until = _clock() + 2 * _UNLOCK_GRACE
+    for loss in list(losses.values()):
+        while _is_being_unlocked(loss) and _clock() < until and not done(0):
+            with contextlib.suppress(MutexError):
+                time.sleep(locks.traits().lag or 0.25)
+                on_loss(loss := locks.verify((loss.lock,)) or loss)
 
 
 class _FinishedRuns(_Observer):
@@ -10576,7 +10605,7 @@ class _Action:
             if kept and unlock:  # it was re-entered
                 ending = _Ending("unlocked", _signature(claim.request.owner))
                 kept, found = (), locks.release(kept, until, ending)[1] or found
-            loss = (found or loss) if _is_being_unlocked(loss) else (loss or found)
+            loss = found if found and _is_being_unlocked(loss) else (loss or found)
         except MutexError as error:
             if not keep:
                 raise MutexError(_stranded_text(claim.locks, locks.store, error)) from None
@@ -10587,7 +10616,7 @@ class _Action:
         if loss or not (kept or keep):
             event = "lost" if loss else "released"
             self._announce(event, claim.locks, asked.comment_on, asked.slack_channel)
-        if loss and (loss.fate != "not-found" or (loss.cause and loss.cause.how == "broken")):
+        if loss and _fails_job(loss):
             raise LockLost(_loss_text(loss))
         if loss:
             self._workflow.warn(_loss_text(loss))

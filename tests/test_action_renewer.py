@@ -78,12 +78,21 @@ def test_time_behind_one_leg_of_a_run_does_not_count_once_another_has_ended(runn
 def test_a_job_fails_if_its_lock_was_unlocked_for_someone_else(runner, cli):
     job = runner.job()
     job.use("id: a")
-    cli.env["MUTEX_HELD"] = job.env["MUTEX_HELD"]
-    slow_holder(cli, "a", "--inherit")  # so the renewer hears of the unlock before it is over
-    del cli.env["MUTEX_HELD"]
+    # So that the renewer hears of the unlock before it is over.
+    slow_holder(cli, "a", "--inherit", env={"MUTEX_HELD": job.env["MUTEX_HELD"]})
     waiter = cli.queue("a", "-w", "forever")
     cli.run("unlock", "a")
     got(waiter)
     until(lambda: not job.renewers())
     waiter.finish()
     assert "someone else took it" in job.end(ok=False).errors
+
+
+def test_a_mild_loss_does_not_hide_a_grave_one(runner, cli):
+    job = runner.job()
+    job.use('all: "a\\nb"')
+    slow_holder(cli, "a", "--inherit", env={"MUTEX_HELD": job.env["MUTEX_HELD"]})
+    cli.run("unlock", "a")
+    cli.run("break", "b", "-r", "in the way", "--now")
+    until(lambda: not job.renewers())
+    assert "lost the lock 'b'" in job.end(ok=False).errors

@@ -95,7 +95,7 @@ def test_unlock_waits_for_a_program_that_a_stale_look_does_not_show(workflow, mu
     job.use("id: deploy")
     before = github.refs()
     heir = mutex.hold("deploy", "--inherit", env={"MUTEX_HELD": job.env["MUTEX_HELD"]})
-    lag_after_the_next_write(github, seconds=3, snapshot=before)
+    lag_after_the_next_write(github, seconds=4, snapshot=before)
     mutex.run("unlock", "deploy")
     assert not alive(got(heir)[2])
 
@@ -106,13 +106,14 @@ def test_unlock_does_not_take_an_earlier_holders_end_for_its_own_doing(mutex, gi
     holder.finish()
     mutex.run("lock", "deploy", "-o", "me", "-e", "never")
     github.lag(reads=1, snapshot=before)
-    mutex.run("unlock", "deploy", "-o", "me")
-    assert not github.refs("refs/locks/")
+    assert mutex.json("unlock", "deploy", "-o", "me", code=4)["outcome"] == "superseded"
+    assert github.refs("refs/locks/")
 
 
-def test_a_lock_that_cannot_be_reported_is_given_back_before_it_shows(mutex, github):
+@pytest.mark.parametrize("ids", [["a"], ["--all", "a", "b"]], ids=["one", "all"])
+def test_a_lock_that_cannot_be_reported_is_given_back_before_it_shows(mutex, github, ids):
     lag_after_the_next_write(github, reads=1, snapshot=github.refs())
-    command = [*mutex.command, "lock", "deploy", "-e", "never", "--print-token"]
+    command = [*mutex.command, "lock", *ids, "-e", "never", "--print-token"]
     with open("/dev/full", "w") as full:
         assert subprocess.run(command, env=mutex.env, stdout=full).returncode == 1
     assert not github.refs("refs/locks/")

@@ -237,8 +237,9 @@ def test_held_slots_are_mentioned_as_other_locks(anywhere):
         assert "x#1, x#2" in said and "other locks" in said
 
 
-def test_an_owner_who_holds_nothing_does_not_unlock_one_of_several_unnamed_readers(local):
-    for _ in range(2):
-        local.run("lock", "x", "--shared")
-    assert "several readers" in local.run("unlock", "x", "-o", "me", code=2).stderr
-    assert len(local.json("status", "x")["holders"]) == 2
+@pytest.mark.parametrize("readers", [1, 2])
+def test_an_owner_who_holds_nothing_leaves_unnamed_readers_alone(local, readers):
+    held = [local.json("lock", "x", "--shared")["lock"] for _ in range(readers)]
+    assert "left alone" in local.run("unlock", "x", "-o", "me").stderr
+    local.run("renew", "x", "-o", "me", code=4)
+    assert local.json("status", "x")["holders"] == held

@@ -26,8 +26,8 @@ SLOW_TO_STOP = """trap 'sleep 0.4; echo cleaned up; exit 0' TERM
 echo "got $MUTEX_LOCK_ID token $MUTEX_FENCING_TOKEN pid $$ ."; sleep 170 & wait"""
 
 
-def slow_holder(cli, *args):
-    return cli.start("lock", *args, "--", "sh", "-c", SLOW_TO_STOP).said(" .\n")
+def slow_holder(cli, *args, env=None):
+    return cli.start("lock", *args, "--", "sh", "-c", SLOW_TO_STOP, env=env).said(" .\n")
 
 
 def successor(cli, pids, *args):
