@@ -251,14 +251,15 @@ def _in_background(call: Callable[[], _T]) -> Callable[[float], _T]:
     return result
 
 
-def _readable(descriptors: Iterable[int], seconds: float) -> list[int]:
-    import selectors
+def _readable(descriptors: Sequence[int], seconds: float) -> list[int]:
+    import select
 
-    # Not select(): a busy server has descriptors above its limit.
-    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
-        for descriptor in descriptors:
-            selector.register(descriptor, selectors.EVENT_READ)
-        return [key.fd for key, _ in selector.select(seconds)]
+    if sys.platform == "win32":
+        return select.select(descriptors, [], [], max(seconds, 0))[0]
+    poll = select.poll()  # a busy server has descriptors above select()'s limit
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(max(seconds, 0) * 1000)]
 
 
 def _user_path(variable: str, default: str, name: str) -> str:
@@ -3511,8 +3512,9 @@ class _PostgresStore(_Store):
                   AND (lapses_at > now OR attempt IN (SELECT attempt FROM kept)) ORDER BY arrival
                 OFFSET {_FRONT} * cardinality(kinds.ids) / kinds.need LIMIT 1) AS edge
               FROM {_PG_CLOCK}, (SELECT DISTINCT ids, need FROM kept) kinds)
-            SELECT attempt FROM kept JOIN edges USING (ids, need) WHERE arrival >= edge;"""
-        return [attempt for (attempt,) in self._session.run(write, "", self.timeout, False)]
+            SELECT json_agg(attempt) FROM kept JOIN edges USING (ids, need)
+              WHERE arrival >= edge;"""
+        return self._session.run(write, "", self.timeout, False)[0][0] or []
 
     def wake(self, attempts: tuple[str, ...]) -> None:
         notify = f"""SELECT 'woken', pg_notify(channel, attempt) FROM releasetools_mutex_queue

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import multiprocessing
 import os
 import re
@@ -22,8 +23,9 @@ from rig import client, show
 
 from support.postgres import Postgres, session
 from support.processes import free_port, until
-from support.wire import SESSIONS, result
+from support.wire import SESSIONS, connect, encode, exchange, result
 
+KEPT, NEW = "on a holder's kept connection", "on a new one"
 STANDING_SECONDS = 30  # two lifetimes of a place in the queue
 QUEUE = "releasetools_mutex_queue"
 LAPSED = f"SELECT owner FROM {QUEUE} WHERE lapses_at < clock_timestamp() AT TIME ZONE 'UTC'"
@@ -41,19 +43,28 @@ class Watch:
         self._cli, self._database, self._server_pid = cli, database, server_pid
         cli.run("lock", "unrelated", "--expiration", "10m")
         self._lock = result(cli, 3, "look", ids=["unrelated"], detailed=False)[0][2][0]
-        self._renewals: list[float] = []
+        self._renewals: dict[str, list[float]] = {KEPT: [], NEW: []}
+        self._link = connect(cli).makefile("rw")
         self.lapsed: set[str] = set()
         self.connections = 0
+
+    def _renew(self, way: str) -> Any:
+        line = encode(3, "extend", locks=[self._lock], lease=600, renewing=None)
+        if way == NEW:
+            return exchange(self._cli, line)
+        print(json.dumps({**json.loads(line), "keep": True}), file=self._link, flush=True)
+        return json.loads(self._link.readline())
 
     def tick(self) -> int:
         """Returns the length of the queue."""
         for _ in range(10):
-            time.sleep(0.05)
-            started = time.perf_counter()
-            reply = result(self._cli, 3, "extend", locks=[self._lock], lease=600, renewing=None)
-            self._renewals.append((time.perf_counter() - started) * 1000)
-            if not reply[1]:
-                sys.exit("the unrelated lock was lost")
+            for way, samples in self._renewals.items():
+                time.sleep(0.025)
+                started = time.perf_counter()
+                reply = self._renew(way)
+                samples.append((time.perf_counter() - started) * 1000)
+                if not reply["result"][1]:
+                    sys.exit("the unrelated lock was lost")
         run = self._database.run
         self.lapsed.update(owner for (owner,) in run(LAPSED))
         self.connections = max(self.connections, run(f"SELECT count(*) FROM {SESSIONS}")[0][0])
@@ -61,17 +72,19 @@ class Watch:
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        started, used, self._renewals = time.monotonic(), cpu_seconds(self._server_pid), []
+        started, used = time.monotonic(), cpu_seconds(self._server_pid)
+        self._renewals = {KEPT: [], NEW: []}
         try:
             yield
         finally:
             self._report(name, time.monotonic() - started, cpu_seconds(self._server_pid) - used)
 
     def _report(self, name: str, seconds: float, used: float) -> None:
-        cuts = statistics.quantiles(self._renewals, n=100, method="inclusive")
         show(name, f"{seconds:.0f} s, load average {os.getloadavg()[0]:.1f}")
         show("  the server's share of a core", f"{used / seconds:.0%}")
-        show("  unrelated renewal, median, 99th percentile", f"{cuts[49]:.0f}, {cuts[98]:.0f} ms")
+        for way, samples in self._renewals.items():
+            cuts = statistics.quantiles(samples, n=100, method="inclusive")
+            show(f"  a renewal {way}: median, p99", f"{cuts[49]:.0f}, {cuts[98]:.0f} ms")
         show("  waiters whose place has lapsed so far", len(self.lapsed))
 
 
