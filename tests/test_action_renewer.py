@@ -5,8 +5,8 @@ import os
 import shutil
 import signal
 
-from support.cli import got
-from support.oncall import instant, slow_holder
+import mutex
+from support.oncall import instant
 from support.postgres import fresh_database
 from support.processes import alive, until
 from support.runner import Runner, locks
@@ -75,24 +75,31 @@ def test_time_behind_one_leg_of_a_run_does_not_count_once_another_has_ended(runn
     assert waiter.process.poll() is None
 
 
+def begin_to_unlock(cli, job):
+    """The first half of an unlock of `a`. Returns when the renewer has heard of it."""
+    store = mutex._store_at(cli.env["MUTEX_DATABASE_URL"], mutex._Log())
+    held = store.look(("a",), False).state.locks
+    ending = mutex._Ending("unlocked", "on call")
+    store.revoke(held, ending)
+    until(lambda: list(job.temp.glob("*/step-*/lost")))
+    return lambda: store.drop(held, ending)
+
+
 def test_a_job_fails_if_its_lock_was_unlocked_for_someone_else(runner, cli):
     job = runner.job()
     job.use("id: a")
-    # So that the renewer hears of the unlock before it is over.
-    slow_holder(cli, "a", "--inherit", env={"MUTEX_HELD": job.env["MUTEX_HELD"]})
-    waiter = cli.queue("a", "-w", "forever")
-    cli.run("unlock", "a")
-    got(waiter)
-    until(lambda: not job.renewers())
-    waiter.finish()
+    (renewer,) = until(job.renewers)
+    finish_unlocking = begin_to_unlock(cli, job)
+    os.kill(renewer, signal.SIGKILL)  # or it might look while the lock is free
+    finish_unlocking()
+    cli.run("lock", "a", "-e", "1h")
     assert "someone else took it" in job.end(ok=False).errors
 
 
 def test_a_mild_loss_does_not_hide_a_grave_one(runner, cli):
     job = runner.job()
     job.use('all: "a\\nb"')
-    slow_holder(cli, "a", "--inherit", env={"MUTEX_HELD": job.env["MUTEX_HELD"]})
-    cli.run("unlock", "a")
+    begin_to_unlock(cli, job)()
     cli.run("break", "b", "-r", "in the way", "--now")
     until(lambda: not job.renewers())
     assert "lost the lock 'b'" in job.end(ok=False).errors
